@@ -1,0 +1,1 @@
+"""Atomic, checked weight updates for a running SGLang server."""

@@ -1,0 +1,1 @@
+"""Thin adapters over `Publisher`. Each imports its framework only when used."""

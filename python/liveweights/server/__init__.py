@@ -1,0 +1,5 @@
+"""The SGLang plugin."""
+
+
+def register() -> None:
+    pass

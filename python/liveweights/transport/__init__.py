@@ -1,0 +1,1 @@
+"""One file a transport, with both of its ends. A transport only yields buckets of named tensors."""
