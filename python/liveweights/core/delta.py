@@ -1,0 +1,209 @@
+"""Lossless deltas between two tensors of one shape and dtype. docs/store-format.md lays out the bytes.
+
+A change is two numbers: how many unchanged elements precede it, and the zigzag of its new bits minus its old bits.
+Each number splits into a token (its length and top three bits), which zstd codes by frequency, and its low bits,
+which are noise and are kept as they are.
+"""
+
+import struct
+import zlib
+from typing import Any
+
+import numba
+import numpy as np
+import numpy.typing as npt
+import torch
+import zstandard
+from numba import uint64
+from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
+
+from liveweights.core.simd import LANES, count_ones, differing
+from liveweights.core.tensors import Spec
+from liveweights.errors import UpdateRefused
+
+Array = npt.NDArray[Any]
+
+_UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+_HEADER = struct.Struct("<QQQ")  # Changes, bytes of gap tokens, bytes of step tokens.
+_CHUNK = 8192  # Elements compared before their changes are coded, so that those are still in the cache.
+_SAMPLES = 512
+_MAX_TOKEN = 251  # That of 2**64 - 1.
+# Matches among tokens are chance and cost more than they save, so zstd gets the weakest search that it has.
+_ZSTD = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, hash_log=6, min_match=7, window_log=17)
+
+_kernel = numba.njit(nogil=True, cache=True)
+
+
+def encode(base: torch.Tensor, new: torch.Tensor) -> bytes | None:
+    """The changes from `base` to `new`: b"" if there are none, None if the whole tensor is the better thing to send.
+
+    Both are contiguous and on the CPU. In every case `base` holds the bits of `new` afterwards.
+    """
+    if Spec.of(base) != Spec.of(new):
+        raise UpdateRefused(f"A delta needs two tensors alike, got {Spec.of(base)} and {Spec.of(new)}.", "delta")
+    old_bits, new_bits = _bits(base), _bits(new)
+    # Past a quarter of the elements, coding and scattering cost more than they save. No integer fits a complex128.
+    limit = base.numel() // 4 if base.dtype.itemsize in _UNSIGNED else 0
+    gaps, steps = np.empty(limit, np.uint8), np.empty(limit, np.uint8)
+    low = np.empty((limit * old_bits.itemsize + old_bits.size // 8) // 8 + 2, np.uint64)
+    count, low_bits = _scan(old_bits, new_bits, gaps, steps, low)
+    if count < 0:
+        np.copyto(old_bits, new_bits)
+        return None
+    if count == 0:
+        return b""
+    compress = zstandard.ZstdCompressor(compression_params=_ZSTD).compress
+    frames = compress(gaps[:count].data), compress(steps[:count].data)
+    body = b"".join([_HEADER.pack(count, *map(len, frames)), *frames, low.view(np.uint8)[: (low_bits + 7) // 8].data])
+    return body + zlib.crc32(body).to_bytes(4, "little") if len(body) + 4 < base.nbytes else None
+
+
+def decode(blob: bytes, spec: Spec) -> tuple[npt.NDArray[np.int64], Array]:
+    """Rising flat indices, and for each the unsigned step that, wrapping, takes its old bits to its new bits."""
+    step_dtype = np.dtype(f"u{min(spec.dtype.itemsize, 8)}")
+    if not blob:
+        return np.empty(0, np.int64), np.empty(0, step_dtype)
+    body = memoryview(blob)[:-4]
+    if len(body) < _HEADER.size or zlib.crc32(body) != int.from_bytes(blob[-4:], "little"):
+        raise UpdateRefused("The delta is damaged or cut short: it does not match its checksum.", "delta")
+    if spec.dtype.itemsize not in _UNSIGNED:
+        raise UpdateRefused(f"A tensor of {spec.dtype} takes no delta; send it whole.", "delta")
+    count, gap_bytes, step_bytes = _HEADER.unpack_from(body)
+    if count > spec.numel:
+        raise UpdateRefused(f"The delta claims {count} changes to a tensor of {spec.numel} elements.", "delta")
+    body = body[_HEADER.size :]
+    gaps, steps = _tokens(body[:gap_bytes], count), _tokens(body[gap_bytes:][:step_bytes], count)
+    rest = np.frombuffer(body[gap_bytes + step_bytes :], np.uint8)
+    low = np.zeros(rest.size // 8 + 2, np.uint64)
+    low.view(np.uint8)[: rest.size] = rest
+    indices, values = np.empty(count, np.int64), np.empty(count, step_dtype)
+    if not _expand(gaps, steps, low, 8 * rest.size, spec.numel, indices, values):
+        raise UpdateRefused(f"The delta does not fit a tensor of {spec.numel} elements of {spec.dtype}.", "delta")
+    return indices, values
+
+
+def apply(tensor: torch.Tensor, blob: bytes) -> None:
+    """Turn the base of `blob` into the new tensor, in place. A refused blob leaves it as it was."""
+    _add(_bits(tensor), *decode(blob, Spec.of(tensor)))
+
+
+def changed(blob: bytes) -> int:
+    """How many elements a blob from `encode` changes."""
+    return int(_HEADER.unpack_from(blob)[0]) if blob else 0
+
+
+def _bits(tensor: torch.Tensor) -> Array:
+    return tensor.detach().view(-1).view(_UNSIGNED[min(tensor.dtype.itemsize, 8)]).numpy()
+
+
+def _tokens(frame: memoryview, count: int) -> Array:
+    try:
+        # zstd takes as much memory as the frame claims, so the claim is checked first.
+        if (size := zstandard.frame_content_size(frame)) != count:
+            raise UpdateRefused(f"The delta claims {count} changes, but a part of it claims {size}.", "delta")
+        return np.frombuffer(zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False), np.uint8)
+    except zstandard.ZstdError as error:
+        raise UpdateRefused(f"The delta is damaged: {error}.", "delta") from error
+
+
+@_kernel
+def _mostly_differs(old: Array, new: Array) -> bool:
+    """Whether a sample is so far over the limit that a scan would be wasted."""
+    if old.size < _CHUNK:
+        return False
+    hits = 0
+    for sample in range(_SAMPLES):
+        index = int(sample * 0.6180339887498949 % 1.0 * old.size)  # Golden steps fall in line with no row length.
+        hits += old[index] != new[index]
+    return hits > _SAMPLES // 3
+
+
+@_kernel
+def _find(old: Array, new: Array, start: int, stop: int, found: Array) -> int:
+    """List in `found` the indices from `start` to `stop` at which the two differ, and count them."""
+    count = 0
+    tail = stop - (stop - start) % LANES
+    for block in range(start, tail, LANES):
+        mask = differing(old, new, block)
+        slot = uint64(count)
+        count += count_ones(mask)
+        # Writing three slots, needed or not, spares a branch that would be mispredicted in most blocks.
+        while True:
+            for _ in range(3):
+                found[slot] = uint64(block) + trailing_zeros(mask)
+                mask &= mask - uint64(1)
+                slot += uint64(1)
+            if not mask:
+                break
+    for index in range(tail, stop):
+        found[count] = index
+        count += old[index] != new[index]
+    return count
+
+
+@_kernel
+def _split(number: Any, low: Array, position: Any, word: Any) -> tuple[Any, Any, Any]:
+    """Append the low bits of `number` to `low`. Gives its token, the next bit position and the unfinished word."""
+    width = uint64(61) - leading_zeros(number | uint64(4))
+    top = number >> width
+    bits, offset = number - (top << width), position & uint64(63)
+    word |= bits << offset
+    low[position >> uint64(6)] = word
+    carry = bits >> uint64(1) >> (uint64(63) - offset)
+    return uint64(4) * width + top, position + width, carry if offset + width >= uint64(64) else word
+
+
+@_kernel
+def _scan(old: Array, new: Array, gaps: Array, steps: Array, low: Array) -> tuple[int, Any]:
+    """Code the changes and write them to `old`. Gives their count, or -1 if `gaps` is too short, and the low bits'."""
+    if _mostly_differs(old, new):
+        return -1, 0
+    found = np.empty(_CHUNK + 4, np.uint64)
+    spare = uint64(64 - 8 * old.itemsize)
+    count, following, position, word = 0, uint64(0), uint64(0), uint64(0)
+    for start in range(0, old.size, _CHUNK):
+        hits = _find(old, new, start, min(start + _CHUNK, old.size), found)
+        if count + hits > gaps.size:
+            return -1, 0
+        for hit in range(hits):
+            index, slot = found[uint64(hit)], uint64(count + hit)
+            step = np.int64((uint64(new[index]) - uint64(old[index])) << spare) >> np.int64(spare)
+            old[index] = new[index]
+            gaps[slot], position, word = _split(index - following, low, position, word)
+            steps[slot], position, word = _split(uint64((step << 1) ^ (step >> 63)), low, position, word)
+            following = index + uint64(1)
+        count += hits
+    low[position >> uint64(6)] = word
+    return count, np.int64(position)
+
+
+@_kernel
+def _join(token: Any, low: Array, position: Any) -> tuple[Any, Any]:
+    """The number that `_split` took apart, and the next bit position."""
+    width = max(uint64(token) >> uint64(2), uint64(1)) - uint64(1)
+    index, offset = min(position >> uint64(6), uint64(low.size - 2)), position & uint64(63)
+    bits = low[index] >> offset | low[index + uint64(1)] << uint64(1) << (uint64(63) - offset)
+    top = uint64(token) - uint64(4) * width
+    return top << width | bits & ((uint64(1) << width) - uint64(1)), position + width
+
+
+@_kernel
+def _expand(gaps: Array, steps: Array, low: Array, low_bits: int, numel: int, indices: Array, values: Array) -> bool:
+    """Fill `indices` and `values`. False if a change lies outside the tensor or the low bits do not add up."""
+    widest = ~uint64(0) >> uint64(64 - 8 * values.itemsize)
+    following, position = uint64(0), uint64(0)
+    for slot in range(indices.size):
+        gap, position = _join(gaps[slot], low, position)
+        zigzag, position = _join(steps[slot], low, position)
+        if max(gaps[slot], steps[slot]) > _MAX_TOKEN or gap >= uint64(numel) - following or zigzag > widest:
+            return False
+        indices[slot] = following + gap
+        values[slot] = (zigzag >> uint64(1)) ^ (uint64(0) - (zigzag & uint64(1)))
+        following += gap + uint64(1)
+    return bool(0 <= low_bits - np.int64(position) < 8)
+
+
+@_kernel
+def _add(bits: Array, indices: Array, steps: Array) -> None:
+    for slot in range(indices.size):
+        bits[indices[slot]] += steps[slot]
