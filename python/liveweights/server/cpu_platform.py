@@ -1,0 +1,83 @@
+"""Runs the published SGLang wheel, which has no CPU kernels, on plain torch.
+
+It needs nothing else from this package, so SGLang's own weight updates run on it too. SGLang loads this module
+from the middle of its own imports: anything beyond its platform and plugin packages is imported where it is used.
+"""
+
+import os
+from typing import Any
+
+import torch
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+# Left alone, SGLang gives the KV cache most of the host's memory.
+DEFAULT_TOTAL_TOKENS = 8192
+
+
+class PlainCpuPlatform(CpuDeviceMixin, SRTPlatform):
+    _enum = PlatformEnum.OOT
+
+    def __init__(self) -> None:
+        # Every SGLang process applies registered hooks as it starts, whether or not a general plugin is loaded.
+        HookRegistry.register(
+            "sglang.srt.utils.torch_memory_saver_adapter.TorchMemorySaverAdapter.create",
+            _no_memory_saver,
+            HookType.BEFORE,
+        )
+        HookRegistry.register("sglang.srt.utils.numa_utils.init_threads_binding", _start_scheduler, HookType.REPLACE)
+
+    def get_device(self, device_id: int | None = 0) -> str:
+        return "cpu"  # SGLang takes this as the default of --device, and wants text
+
+    def get_default_attention_backend(self) -> str:
+        return "torch_native"
+
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return algorithm == "STANDALONE"
+
+    def supports_speculative_draft_attention_backend(self, algorithm: str, backend: str) -> bool:
+        return backend == "triton"
+
+    def empty_cache(self) -> None:
+        """There is no allocator cache. The inherited garbage collection would only slow every flush."""
+
+    def apply_server_args_defaults(self, server_args: Any) -> None:
+        drafts = server_args.speculative_algorithm is not None
+        if server_args.attention_backend == "intel_amx":  # what SGLang has just chosen for any x86 CPU
+            server_args.attention_backend = "triton" if drafts else "torch_native"
+        if server_args.max_total_tokens is None:
+            server_args.max_total_tokens = DEFAULT_TOTAL_TOKENS
+        # With no device to overlap with, that loop gains nothing. It is here for tests of its ordering.
+        if os.environ.get("LIVEWEIGHTS_CPU_OVERLAP") != "1":
+            server_args.disable_overlap_schedule = True
+        server_args.sleep_on_idle = True
+        if drafts:
+            # Only SGLang's Triton kernels can verify a draft. The schedulers inherit this before they import Triton.
+            os.environ["TRITON_INTERPRET"] = "1"
+            if server_args.dtype == "auto":
+                server_args.dtype = "float32"  # the interpreter computes with numpy, which has no bfloat16
+
+
+def _no_memory_saver(enable: bool) -> tuple[tuple[()], dict[str, bool]]:
+    """The real adapter preloads a CUDA library into the schedulers."""
+    return (), {"enable": False}
+
+
+def _start_scheduler(*, numa_index: int, world_size: int) -> None:
+    """Stands in for SGLang's thread binding, which wants a NUMA node a rank and runs only in a scheduler."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // world_size))
+    # Compiling SGLang's few small helpers needs a C++ compiler, and takes longer than the rest of start-up.
+    torch.compiler.set_stance("force_eager")
+    # A CUDA build of torch answers `torch.cuda` even with no driver, which ends stock's release of memory.
+    device_module = torch.get_device_module
+    torch.get_device_module = lambda device=None: device_module(device or "cpu")  # type: ignore[assignment]
+
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from sglang.kernels.ops.speculative import cache_locs, spec_tree
+
+        # Their XPU branches are plain Triton.
+        cache_locs._is_xpu = spec_tree._is_xpu = True
