@@ -1,0 +1,163 @@
+"""Digests and finite checks, fused with the copy where there is one.
+
+A digest names values: it is the same on any device and however the tensor is cut across ranks. It catches accidents,
+missing one in about 2**32; it is not a defence against someone who crafts a collision.
+"""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from liveweights.core import kernels
+from liveweights.core.tensors import Piece, as_bytes
+
+MODULUS = 2**64
+# Bounds the temporaries on a device, which are four times as large.
+_DEVICE_CHUNK = 16 << 20
+_EXPONENTS = {
+    torch.float64: 0x7FF << 52,
+    torch.float32: 0xFF << 23,
+    torch.bfloat16: 0xFF << 7,
+    torch.float16: 0x1F << 10,
+    torch.float8_e5m2: 0x1F << 2,
+    torch.float8_e4m3fn: 0x7F,
+}
+
+
+class Region(NamedTuple):
+    """Some bytes of a whole tensor: `rows` runs of `run` bytes from `offset`, `stride` apart."""
+
+    offset: int
+    stride: int
+    rows: int
+    run: int
+
+    @classmethod
+    def dense(cls, offset: int, nbytes: int) -> "Region":
+        return cls(offset, max(nbytes, 1), 1, nbytes)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.run
+
+
+class Job(NamedTuple):
+    """A region of the tensor `name`, held densely in `storage` from byte `at`.
+
+    With a `source`, what it has of the region is first copied there, and only that is scanned.
+    """
+
+    name: str
+    dtype: torch.dtype
+    region: Region
+    storage: torch.UntypedStorage
+    at: int
+    source: Piece | None = None
+
+    @classmethod
+    def reading(cls, piece: Piece) -> "Job":
+        data, size = piece.data, piece.data.element_size()
+        region = Region.dense(piece.start * size, data.nbytes)
+        return cls(piece.name, data.dtype, region, data.untyped_storage(), int(data.storage_offset()) * size)
+
+    @property
+    def window(self) -> tuple[int, int]:
+        if self.source is None:
+            return self.region.offset, self.region.offset + self.region.rows * self.region.stride
+        low = self.source.start * self.dtype.itemsize
+        return low, low + self.source.data.nbytes
+
+
+class Scan(NamedTuple):
+    digest: int
+    finite: bool
+
+
+def scan(jobs: Sequence[Job]) -> list[Scan]:
+    """Run the jobs: in one compiled call when all is on the CPU, else with torch on the current stream."""
+    if all(job.storage.device.type == "cpu" and (job.source is None or job.source.data.is_cpu) for job in jobs):
+        return _scan_compiled(jobs)
+    return [scan_with_torch(job) for job in jobs]
+
+
+def tensor_digest(name: str, tensor: torch.Tensor) -> int:
+    return scan([Job.reading(Piece.whole(name, tensor))])[0].digest
+
+
+def total(digests: Iterable[int]) -> str:
+    """The digest of a set of tensors."""
+    return f"{sum(digests) % MODULUS:016x}"
+
+
+def _seed(name: str) -> int:
+    return xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass")) >> 1
+
+
+@functools.cache
+def _lanes(dtype: torch.dtype) -> tuple[int, ...]:
+    """The exponent, its lowest bit and the sign bit, repeated across a signed 64-bit word."""
+    exponent, bits = _EXPONENTS.get(dtype, 0), 8 * dtype.itemsize
+    masks = (exponent, exponent & -exponent, 1 << (bits - 1) if exponent else 0)
+    return tuple((sum(mask << shift for shift in range(0, 64, bits)) + 2**63) % MODULUS - 2**63 for mask in masks)
+
+
+def _scan_compiled(jobs: Sequence[Job]) -> list[Scan]:
+    rows = [
+        (
+            job.storage.data_ptr() + job.at,
+            job.source.data.data_ptr() if job.source else 0,
+            *job.region,
+            *job.window,
+            _seed(job.name),
+            *_lanes(job.dtype),
+        )
+        for job in jobs
+    ]
+    digests, finite = np.empty(len(rows), np.uint64), np.empty(len(rows), np.bool_)
+    kernels.scan_rows(np.array(rows, np.int64).reshape(-1, kernels.SIGN + 1), kernels.COEFFICIENTS, digests, finite)
+    return list(map(Scan, digests.tolist(), finite.tolist()))
+
+
+def scan_with_torch(job: Job) -> Scan:
+    """The same result as the compiled loop, on any device."""
+    memory, (offset, stride, rows, run) = as_bytes(job.storage), job.region
+    low, high = job.window
+    digest, finite = 0, True
+    at, high = max(low, offset), min(high, offset + (rows - 1) * stride + run)
+    while at < high:
+        # A step is some whole rows, or a part of one row.
+        row, column = divmod(at - offset, stride)
+        if column >= run:
+            at += stride - column
+            continue
+        width = min(run - column, high - at, _DEVICE_CHUNK)
+        count = max(1, min((high - at - run) // stride + 1, _DEVICE_CHUNK // stride)) if width == run else 1
+        held = memory[job.at + row * run + column :][: count * width].view(count, width)
+        if job.source:
+            held.copy_(job.source.data.view(torch.uint8)[at - low :].as_strided((count, width), (stride, 1)))
+        digest += _hash_rows(_seed(job.name), held, at, stride)
+        if job.dtype in _EXPONENTS:
+            values = held.view(-1).view(job.dtype)
+            finite &= bool((values.half() if job.dtype.itemsize == 1 else values).isfinite().all())
+        at += (count - 1) * stride + width
+    return Scan(digest % MODULUS, finite)
+
+
+def _hash_rows(seed: int, rows: torch.Tensor, offset: int, stride: int) -> int:
+    """Lay the rows out in zeroed pages, as in the whole tensor: zeros add nothing to the hash."""
+    first, lead = divmod(offset, kernels.PAGE)
+    count = -(-(lead + (len(rows) - 1) * stride + rows.shape[1]) // kernels.PAGE)
+    pages = torch.zeros(count * kernels.PAGE, dtype=torch.uint8, device=rows.device)
+    pages.as_strided(rows.shape, (stride, 1), lead).copy_(rows)
+    words = pages.view(torch.int32).view(count, -1).long().bitwise_and_(0xFFFFFFFF)
+    sums = words.mul_(_coefficients(rows.device)).sum(dim=1).cpu().numpy().view(np.uint64)
+    return int((sums * kernels.page_key(np.uint64(seed), np.arange(first, first + count, dtype=np.uint64))).sum())
+
+
+@functools.cache
+def _coefficients(device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(kernels.COEFFICIENTS.view(np.uint32).astype(np.int64)).to(device)

@@ -1,0 +1,109 @@
+"""The compiled loop that copies, hashes and checks bytes in one pass, without the GIL.
+
+The hash is linear in the bytes: the sum, mod 2**64, of each 32-bit word times a coefficient of its place in a page,
+times a key of that page. Slices of a tensor can therefore be hashed anywhere, in any order, and added up.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import carray, njit, types
+from numba.extending import intrinsic
+
+PAGE = 4096
+# The columns of the table that `scan_rows` takes, all in bytes.
+MEMORY, SOURCE, OFFSET, STRIDE, ROWS, RUN, LOW, HIGH, SEED, EXPONENT, CARRY, SIGN = range(12)
+
+_U = np.uint64
+_LOW_HALF, _HALF = _U(0xFFFFFFFF), _U(32)
+
+
+@njit(nogil=True, cache=True)
+def page_key(seed: Any, page: Any) -> Any:
+    """SplitMix64, made odd so that no difference is multiplied away. Takes a page number or an array of them."""
+    key = seed + (page + _U(1)) * _U(0x9E3779B97F4A7C15)
+    key = (key ^ (key >> _U(30))) * _U(0xBF58476D1CE4E5B9)
+    key = (key ^ (key >> _U(27))) * _U(0x94D049BB133111EB)
+    return (key ^ (key >> _U(31))) | _U(1)
+
+
+# Two odd 32-bit coefficients in each entry. Stored digests depend on these values.
+COEFFICIENTS = page_key.py_func(_U(0), np.arange(PAGE // 8, dtype=_U)) | (_U(1) << _HALF)
+
+
+@intrinsic
+def _pointer(context: Any, address: Any) -> Any:
+    def generate(target: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], target.get_value_type(types.voidptr))
+
+    return types.voidptr(address), generate
+
+
+@njit(inline="always")
+def _term(word: Any, coefficient: Any) -> Any:
+    return (word & _LOW_HALF) * (coefficient & _LOW_HALF) + (word >> _HALF) * (coefficient >> _HALF)
+
+
+@njit(nogil=True, cache=True)
+def _words(source: Any, memory: Any, count: Any, coefficients: Any, exponent: Any, carry: Any) -> Any:
+    """An exponent of all ones, plus one, carries into the sign bit: that finds NaN and infinity in every lane."""
+    total = flags = _U(0)
+    target = carray(_pointer(memory), count, _U)
+    if source == memory:
+        for i in range(count):
+            total += _term(target[i], coefficients[i])
+            flags |= (target[i] & exponent) + carry
+    else:
+        origin = carray(_pointer(source), count, _U)
+        for i in range(count):
+            word = origin[i]
+            target[i] = word
+            total += _term(word, coefficients[i])
+            flags |= (word & exponent) + carry
+    return total, flags
+
+
+@njit(nogil=True, cache=True)
+def _part_word(source: Any, memory: Any, count: Any, first: Any) -> Any:
+    origin, target = carray(_pointer(source), count, np.uint8), carray(_pointer(memory), count, np.uint8)
+    word = _U(0)
+    for i in range(count):
+        byte = origin[i]
+        if source != memory:
+            target[i] = byte
+        word |= _U(byte) << _U(8 * (first + i))
+    return word
+
+
+@njit(nogil=True, cache=True)
+def scan_rows(table: Any, coefficients: Any, digests: Any, finite: Any) -> None:
+    """For each job in `table`: hash the bytes at MEMORY, first copying them there from SOURCE unless that is 0.
+
+    MEMORY holds ROWS runs back to back. They belong at OFFSET, STRIDE apart, in the whole tensor, of which only the
+    bytes from LOW to HIGH are taken. SOURCE is the address of byte LOW.
+    """
+    for index in range(len(table)):
+        job = table[index]
+        exponent, carry = _U(job[EXPONENT]), _U(job[CARRY])
+        total = flags = _U(0)
+        for row in range(max(0, (job[LOW] - job[OFFSET]) // job[STRIDE]), job[ROWS]):
+            first = job[OFFSET] + row * job[STRIDE]
+            if first >= job[HIGH]:
+                break
+            at, end = max(first, job[LOW]), min(first + job[RUN], job[HIGH])
+            while at < end:
+                memory = job[MEMORY] + row * job[RUN] + at - first
+                source = job[SOURCE] + at - job[LOW] if job[SOURCE] else memory
+                place = at % PAGE // 8
+                if at % 8 or end - at < 8:
+                    size = min(8 - at % 8, end - at)
+                    word = _part_word(source, memory, size, at % 8)
+                    part, seen = _term(word, coefficients[place]), (word & exponent) + carry
+                else:
+                    size = min(PAGE - at % PAGE, end - at) // 8 * 8
+                    part, seen = _words(source, memory, size // 8, coefficients[place:], exponent, carry)
+                total += part * page_key(_U(job[SEED]), _U(at // PAGE))
+                flags |= seen
+                at += size
+        digests[index] = total
+        finite[index] = (flags & _U(job[SIGN])) == 0
