@@ -1,5 +1,6 @@
 """Tiny seeded models of real architectures, with a tokenizer. Nothing is downloaded."""
 
+import copy
 from pathlib import Path
 
 import torch
@@ -29,7 +30,12 @@ FAMILIES = {
     "llama": {},
     "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
     "qwen3_moe": {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
-    "gemma2": {"head_dim": 16, "query_pre_attn_scalar": 16, "tie_word_embeddings": True},
+    "gemma2": {
+        "head_dim": 16,
+        "query_pre_attn_scalar": 16,
+        "tie_word_embeddings": True,
+        "hidden_act": "gelu_pytorch_tanh",  # published checkpoints have it, and SGLang reads it
+    },
     "deepseek_v3": {
         "num_key_value_heads": 4,
         "q_lora_rank": 32,
@@ -47,13 +53,22 @@ FAMILIES = {
         "moe_layer_freq": 1,
         "topk_method": "noaux_tc",
         "scoring_func": "sigmoid",
+        # As in the published model. On a CPU, SGLang builds this model with no other kind of RoPE.
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 1024,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
     },
 }
 
 
 def make_model(family, seed, dtype=torch.bfloat16, **config):
     """A transformers model in which every tensor depends on `seed`. The global random state is left alone."""
-    config = AutoConfig.for_model(family, **{**COMMON, **FAMILIES[family], **config})
+    config = AutoConfig.for_model(family, **copy.deepcopy(COMMON | FAMILIES[family] | config))
     with torch.random.fork_rng(devices=[]):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     generator = torch.Generator().manual_seed(seed)

@@ -75,9 +75,22 @@ def _start_scheduler(*, numa_index: int, world_size: int) -> None:
     # A CUDA build of torch answers `torch.cuda` even with no driver, which ends stock's release of memory.
     device_module = torch.get_device_module
     torch.get_device_module = lambda device=None: device_module(device or "cpu")  # type: ignore[assignment]
+    _avoid_gpu_kernels()
+
+
+def _avoid_gpu_kernels() -> None:
+    """Most layers have a torch form that SGLang picks by itself. These are the places where it does not."""
+    from sglang.srt.layers import logits_processor
+    from sglang.srt.models.deepseek_common import attention_backend_handler as deepseek
+
+    # Gemma 2 caps its logits.
+    logits_processor.fused_softcap = lambda logits, cap: logits.div_(cap).tanh_().mul_(cap)
+    # This backend reads keys and values back from the cache, which holds DeepSeek's only in their latent form.
+    deepseek.AttentionBackendRegistry.register("torch_native", lambda *_: deepseek.AttnForwardMethod.MLA)
 
     if os.environ.get("TRITON_INTERPRET") == "1":
         from sglang.kernels.ops.speculative import cache_locs, spec_tree
+        from sglang.srt.speculative import eagle_utils
 
-        # Their XPU branches are plain Triton.
-        cache_locs._is_xpu = spec_tree._is_xpu = True
+        # Their XPU branches are plain Triton. As on SGLang's own CPU engine, a draft is verified greedily.
+        cache_locs._is_xpu = spec_tree._is_xpu = eagle_utils._is_xpu = True
