@@ -1,0 +1,134 @@
+"""`liveweights store`: look at and tend a version store."""
+
+import json
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Column, Table
+from rich.text import Text
+from typer.core import TyperGroup
+
+from liveweights.errors import UpdateRefused
+
+if TYPE_CHECKING:
+    from liveweights.store import Store
+
+
+class _ListByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args and args[0] not in (*self.commands, *ctx.help_option_names):
+            args = ["list", *args]
+        return super().parse_args(ctx, args)
+
+
+app = typer.Typer(
+    cls=_ListByDefault, no_args_is_help=True, help="Tend a version store. `liveweights store STORE` lists its versions."
+)
+
+Location = Annotated[str, typer.Argument(metavar="STORE", help="A folder or an fsspec URL.")]
+Label = Annotated[str, typer.Argument(metavar="VERSION", help="The label of a version.")]
+Options = Annotated[str, typer.Option(metavar="JSON", help="Passed to the fsspec file system.")]
+
+
+@app.command("list")
+def list_versions(location: Location, storage_options: Options = "{}") -> None:
+    """List versions, oldest first."""
+    numbers = (Column(title, justify="right", no_wrap=True) for title in ("size", "changed", "age"))
+    table = Table(Column("version", overflow="fold"), Column("digest", no_wrap=True), *numbers, "", box=None)
+    for version in _not_empty(location, storage_options).versions():
+        table.add_row(
+            Text(_printable(version.label)),
+            version.digest,
+            decimal(version.size),
+            f"{version.changed:.2%}",
+            _age(time.time() - version.time),
+            " ".join(["keyframe"] * version.keyframe + ["pinned"] * version.pinned),
+        )
+    Console().print(table)
+
+
+@app.command()
+def prune(
+    location: Location,
+    keep: Annotated[int, typer.Option(min=1, help="How many of the newest versions to keep.")],
+    abandoned_after: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="Also remove unfinished writes that are this old.")
+    ] = 86400,
+    storage_options: Options = "{}",
+) -> None:
+    """Drop all but the newest and the pinned versions."""
+    dropped = _not_empty(location, storage_options).prune(keep, abandoned_after=abandoned_after)
+    typer.echo(f"Versions dropped: {len(dropped)}.")
+
+
+@app.command()
+def verify(
+    location: Location,
+    version: Annotated[str | None, typer.Argument(help="Only this version.")] = None,
+    storage_options: Options = "{}",
+) -> None:
+    """Rebuild every version and check it. Exits with 1 if any is damaged."""
+    store = _open(location, storage_options)
+    if problems := store.verify(version):
+        typer.echo("\n".join(map(_printable, problems)), err=True)
+        raise typer.Exit(1)
+    count = len(_not_empty(location, storage_options).versions()) if version is None else 1
+    typer.echo(f"Versions checked: {count}. None is damaged.")
+
+
+@app.command()
+def export(
+    location: Location,
+    version: Label,
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    storage_options: Options = "{}",
+) -> None:
+    """Write a version as a Hugging Face folder."""
+    typer.echo(f"Exported {version!r} to {_open(location, storage_options).export(version, folder)}.")
+
+
+@app.command()
+def pin(location: Location, version: Label, storage_options: Options = "{}") -> None:
+    """Keep a version through every prune."""
+    _open(location, storage_options).pin(version)
+    typer.echo(f"Pinned {version!r}.")
+
+
+@app.command()
+def unpin(location: Location, version: Label, storage_options: Options = "{}") -> None:
+    """Let a prune drop a version again."""
+    _open(location, storage_options).unpin(version)
+    typer.echo(f"Unpinned {version!r}.")
+
+
+def _open(location: str, storage_options: str) -> "Store":
+    from liveweights.store import Store  # It brings torch, which --help should not wait for.
+
+    try:
+        options = {**json.loads(storage_options)}
+    except (ValueError, TypeError) as error:
+        raise UpdateRefused(f"--storage-options: expected a JSON object ({error}).", "store") from error
+    return Store(location, options)
+
+
+def _not_empty(location: str, storage_options: str) -> "Store":
+    """A mistyped path must not pass for a store in good order."""
+    store = _open(location, storage_options)
+    if not store.versions():
+        raise UpdateRefused(f"{store} has no versions.", "store")
+    return store
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _age(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= length:
+            return f"{int(seconds // length)} {unit}"
+    return f"{max(int(seconds), 0)} s"

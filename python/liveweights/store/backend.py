@@ -1,0 +1,142 @@
+"""The few file operations that a store needs, on a folder or any fsspec file system."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from liveweights.errors import UpdateRefused
+
+
+class Backend:
+    """Paths are relative to the store's root. No call takes one for a glob, as `fs.cat` and `fs.rm` would."""
+
+    def __init__(self, location: str | os.PathLike[str], storage_options: Mapping[str, Any]) -> None:
+        location = os.fspath(location)
+        if not location:
+            raise UpdateRefused("A store needs a folder or a URL, got an empty string.", "store")
+        if "://" in location:
+            try:
+                self._fs, root = fsspec.url_to_fs(location, **storage_options)
+            except (ImportError, ValueError, TypeError, OSError) as error:
+                raise UpdateRefused(
+                    f"Cannot open a store on {location.partition('://')[0]}: {error}", "store"
+                ) from error
+        else:
+            self._fs, root = LocalFileSystem(), os.path.abspath(os.path.expanduser(location))
+        self._root: str = root.rstrip("/")
+        # fsspec's local writes are neither durable nor exclusive.
+        self._local = isinstance(self._fs, LocalFileSystem)
+
+    def where(self, path: str = "") -> str:
+        """A path as messages show it."""
+        return self._full(path) if self._local else str(self._fs.unstrip_protocol(self._full(path)))
+
+    def names(self, folder: str) -> list[str]:
+        with self._doing("list", folder), suppress(FileNotFoundError):
+            if self._local:
+                return os.listdir(self._full(folder))
+            self._fs.invalidate_cache()
+            return [path.rstrip("/").rpartition("/")[2] for path in self._fs.ls(self._full(folder), detail=False)]
+        return []
+
+    def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        with self._doing("read", path):
+            return bytes(self._fs.cat_file(self._full(path), start=start, end=end))
+
+    def read_many(self, paths: list[str]) -> list[bytes | None]:
+        """Whole files, fetched side by side where the file system can. None for one that is gone."""
+        with self._doing("read", paths[0]):
+            results = self._fs.cat_ranges([self._full(path) for path in paths], None, None, on_error="return")
+        for path, result in zip(paths, results, strict=True):
+            if isinstance(result, Exception) and not isinstance(result, FileNotFoundError):
+                with self._doing("read", path):
+                    raise result
+        return [None if isinstance(result, Exception) else result for result in results]
+
+    def write(self, path: str, data: bytes) -> None:
+        """Write a file that nobody reads yet, or an empty one."""
+        with self._doing("write", path):
+            if self._local:
+                _write_durably(Path(self._full(path)), data)
+            else:
+                self._fs.makedirs(self._full(path).rpartition("/")[0], exist_ok=True)
+                self._fs.pipe_file(self._full(path), data)
+
+    def create(self, path: str, data: bytes, scratch: str) -> bool:
+        """Make a file appear whole, unless it exists. The folder `scratch` takes what a crash leaves behind."""
+        with self._doing("write", path), suppress(FileExistsError):
+            if self._local:
+                draft, target = Path(self._full(scratch), uuid.uuid4().hex), Path(self._full(path))
+                _write_durably(draft, data)
+                _make_folder(target.parent)
+                try:
+                    os.link(draft, target)
+                finally:
+                    draft.unlink()
+                _sync_folder(target.parent)
+            else:
+                self._fs.makedirs(self._full(path).rpartition("/")[0], exist_ok=True)
+                try:
+                    self._fs.pipe_file(self._full(path), data, mode="create")
+                except OSError:
+                    # Servers word a failed condition differently, and s3fs knows only Amazon's wording.
+                    self._fs.invalidate_cache()
+                    if self._fs.exists(self._full(path)):
+                        return False
+                    raise
+            return True
+        return False
+
+    def remove(self, path: str) -> None:
+        with self._doing("remove", path), suppress(FileNotFoundError):
+            self._fs.rm_file(self._full(path))
+
+    def remove_folder(self, folder: str) -> None:
+        if self._local:
+            with self._doing("remove", folder), suppress(FileNotFoundError):
+                shutil.rmtree(self._full(folder))
+        else:
+            for name in self.names(folder):
+                self.remove(f"{folder}/{name}")
+
+    def _full(self, path: str) -> str:
+        return f"{self._root}/{path}" if path else self._root
+
+    @contextmanager
+    def _doing(self, verb: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each file system's client has error types of its own.
+            reason = "it is missing" if isinstance(error, FileNotFoundError) else str(error) or repr(error)
+            raise UpdateRefused(f"Cannot {verb} {self.where(path)}: {reason}.", "store") from error
+
+
+def _write_durably(path: Path, data: bytes) -> None:
+    _make_folder(path.parent)
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    _sync_folder(path.parent)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.exists():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

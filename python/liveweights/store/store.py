@@ -1,0 +1,218 @@
+"""The public face of a store."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from liveweights.core.tensors import NamedTensors, Patch, Piece, Spec
+from liveweights.errors import UpdateRefused
+from liveweights.store import huggingface
+from liveweights.store.backend import Backend
+from liveweights.store.format import Record, Version
+from liveweights.store.log import Log, Snapshot
+from liveweights.store.reader import Reader, rebuild
+from liveweights.store.writer import Base, Draft
+from liveweights.trainer.gather import Weights, gather
+
+MAX_LABEL_LENGTH = 256
+
+logger = logging.getLogger(__name__)
+
+
+class Store:
+    """Versions of a model in a folder or at an fsspec URL. Any number of processes may read, publish and prune."""
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        storage_options: Mapping[str, Any] | None = None,
+        *,
+        keyframe_every: int = 20,
+    ) -> None:
+        if keyframe_every < 1:
+            raise UpdateRefused(f"keyframe_every: expected 1 or more, got {keyframe_every}.", "store")
+        self._backend = Backend(location, storage_options or {})
+        self._log = Log(self._backend)
+        self._keyframe_every = keyframe_every
+        # At most the last version published here, by its folder. A publish pops it, so no two threads share it.
+        self._bases: dict[str, Base] = {}
+
+    def __repr__(self) -> str:
+        return f"Store({self._backend.where()!r})"
+
+    def publish(
+        self,
+        weights: Weights,
+        version: str | int,
+        *,
+        dtype: torch.dtype | None = None,
+        files: str | os.PathLike[str] | None = None,
+        keyframe: bool = False,
+        rename: Callable[[str], str] | None = None,
+        keep: Callable[[str], bool] | None = None,
+        timeout: float = 600.0,
+    ) -> Version:
+        """Add a version. Every rank of a sharded model calls this; one writes, and all get the result.
+
+        `dtype` casts floats. `files` is a folder or hub model whose config and tokenizer go with the version.
+        """
+        label = _label(version)
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise UpdateRefused(f"dtype: expected a float dtype such as torch.bfloat16, got {dtype!r}.", "store")
+
+        def deliver(specs: dict[str, Spec] | None, tensors: NamedTensors) -> Version:
+            side_files = huggingface.side_files(files) | huggingface.side_files(weights)
+            return self._publish(tensors, label, dtype, keyframe, side_files)
+
+        return gather(weights, deliver, rename=rename, keep=keep, timeout=timeout)
+
+    def import_dcp(
+        self, path: str | os.PathLike[str], version: str | int, *, prefix: str | None = None, **options: Any
+    ) -> Version:
+        """Publish the model in a torch distributed checkpoint, with the options of `publish`.
+
+        DCP's metadata is a pickle, so import only what you trust.
+        """
+        from liveweights.store import dcp  # torch takes a second to import it.
+
+        return self.publish(dcp.read(path, prefix), version, **options)
+
+    def versions(self) -> list[Version]:
+        """In publishing order. A store that does not exist yet has none."""
+        log = self._log.read()
+        # An older damaged record is for `verify` to report; this one would pass for a trainer that has stalled.
+        if log.last in log.damaged:
+            raise UpdateRefused(log.damaged[log.last], "store")
+        return [record.version(record.number in log.pinned) for record in log.listed]
+
+    def specs(self, label: str) -> dict[str, Spec]:
+        return {name: entry.spec for name, entry in self._reader(label).manifest.tensors.items()}
+
+    def digests(self, label: str) -> dict[str, int]:
+        return {name: int(entry.digest, 16) for name, entry in self._reader(label).manifest.tensors.items()}
+
+    def tensors(self, label: str) -> Iterator[tuple[str, torch.Tensor]]:
+        """Whole, checked tensors, one at a time. The caller may keep them."""
+        log = self._log.read()
+        return rebuild(self._chain(log, log.find(_label(label))))
+
+    def load(self, label: str) -> dict[str, torch.Tensor]:
+        return dict(self.tensors(label))
+
+    def changes(self, base_label: str, label: str) -> Iterator[Piece | Patch] | None:
+        """What turns one version into a later one, in order. A tensor may come several times.
+
+        None when no deltas lead there, or when several of them add up to more than the model.
+        """
+        log = self._log.read()
+        target = record = log.find(_label(label))
+        steps: list[Record] = []
+        while record.label != base_label:
+            steps.append(record)
+            if record.base not in log.records or record.base is None or record.base >= record.number:
+                return None
+            record = log.records[record.base]
+        if len(steps) > 1 and sum(step.delta_size for step in steps) > target.model_size:
+            return None
+        return (change for step in reversed(steps) for change in Reader(self._backend, step).changes())
+
+    def export(self, label: str, folder: str | os.PathLike[str]) -> Path:
+        """Write a version as a Hugging Face folder, which must be new or empty."""
+        log = self._log.read()
+        chain = self._chain(log, log.find(_label(label)))
+        specs = {name: entry.spec for name, entry in chain[-1].manifest.tensors.items()}
+        folder = Path(folder).expanduser().resolve()
+        huggingface.export(folder, specs, rebuild(chain), dict(chain[-1].files()))
+        return folder
+
+    def pin(self, label: str) -> None:
+        """Keep a version through every prune."""
+        self._log.pin(_label(label))
+
+    def unpin(self, label: str) -> None:
+        self._log.unpin(_label(label))
+
+    def prune(self, keep: int, *, abandoned_after: float = 86400.0) -> list[str]:
+        """Drop all but the last `keep` versions and the pinned ones, and give the labels dropped.
+
+        What a writer began over `abandoned_after` seconds ago and never finished goes too.
+        """
+        if keep < 1:
+            raise UpdateRefused(f"keep: expected 1 or more, got {keep}.", "store")
+        return [record.label for record in self._log.prune(keep, abandoned_after)]
+
+    def verify(self, label: str | None = None) -> list[str]:
+        """Rebuild one version or all, and give a line for each that is not sound. Holds one model in memory."""
+        self._log = Log(self._backend)  # Records that were sound when they were cached may not be now.
+        log = self._log.read()
+        problems = list(log.damaged.values()) if label is None else []
+        held: dict[int | None, dict[str, torch.Tensor]] = {}
+        for record in log.listed if label is None else [log.find(_label(label))]:
+            tensors, held = held.get(record.base), {}
+            try:
+                reader = Reader(self._backend, record)
+                if tensors is None:
+                    tensors = dict(rebuild(self._chain(log, record)))
+                    for _ in reader.changes() if record.keyframe and record.base else ():
+                        pass
+                else:
+                    for name, entry in reader.manifest.tensors.items():
+                        tensors[name] = reader.check(name, reader.advance(name, tensors[name]))
+                        if entry.whole and (entry.patch or entry.same):
+                            reader.check(name, reader.whole(name))
+                dict(reader.files())
+                held = {record.number: tensors}
+            except UpdateRefused as error:
+                problems.append(f"Version {record.label!r}: {error}")
+        return problems
+
+    def _publish(
+        self, tensors: NamedTensors, label: str, dtype: torch.dtype | None, keyframe: bool, files: dict[str, bytes]
+    ) -> Version:
+        log = self._log.read()
+        log.refuse_taken(label)
+        base, chain = self._newest(log)
+        draft = Draft(base, tensors, dtype)
+        # Bound what a reader has to replay, in steps and in bytes.
+        replay = sum(link.delta_size for link in chain[1:]) + draft.delta_size
+        keyframe = keyframe or len(chain) >= self._keyframe_every or 2 * replay > draft.model_size
+        base = draft.commit(self._backend, self._log, label, keyframe, files)
+        self._bases = {base.record.folder: base}
+        return base.record.version()
+
+    def _newest(self, log: Snapshot) -> tuple[Base | None, list[Record]]:
+        """The version to take deltas from, and its chain."""
+        if not log.listed:
+            return None, []
+        record = log.listed[-1]
+        base, self._bases = self._bases.pop(record.folder, None), {}
+        try:
+            if base is None:
+                chain = self._chain(log, record)
+                base = Base(record, chain[-1].manifest, dict(rebuild(chain)))
+            return base, log.chain(record)
+        except UpdateRefused as error:
+            logger.warning("Writing a keyframe, since the last version cannot be read: %s", error)
+            return None, []
+
+    def _reader(self, label: str) -> Reader:
+        return Reader(self._backend, self._log.read().find(_label(label)))
+
+    def _chain(self, log: Snapshot, record: Record) -> list[Reader]:
+        return [Reader(self._backend, link) for link in log.chain(record)]
+
+
+def _label(version: str | int) -> str:
+    label = str(version)
+    # A lone surrogate, which Python makes of undecodable arguments, has no UTF-8 form.
+    if (
+        not isinstance(version, str | int)
+        or not 0 < len(label) <= MAX_LABEL_LENGTH
+        or label.encode(errors="replace").decode() != label
+    ):
+        raise UpdateRefused(f"A label is text of 1 to {MAX_LABEL_LENGTH} characters, got {version!r:.80}.", "store")
+    return label

@@ -1,0 +1,159 @@
+"""Compare a model with the version before it, and write what differs."""
+
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+
+from liveweights.core import delta
+from liveweights.core.digest import tensor_digest, total
+from liveweights.core.tensors import NamedTensors, Spec, dtype_name
+from liveweights.errors import UpdateRefused, some
+from liveweights.store.backend import Backend
+from liveweights.store.format import (
+    DELTAS,
+    MANIFEST,
+    Entry,
+    Extent,
+    Manifest,
+    Record,
+    checksum,
+    safetensors_spans,
+    seal,
+)
+from liveweights.store.log import Log
+
+SHARD_BYTES = 512 << 20
+
+
+@dataclass(slots=True)
+class Base:
+    """A stored version, in memory, for the next one to be compared with."""
+
+    record: Record
+    manifest: Manifest
+    tensors: dict[str, torch.Tensor]
+
+
+class Draft:
+    """A version on its way into the store. It takes over the tensors of `base`, and overwrites them."""
+
+    def __init__(self, base: Base | None, pairs: NamedTensors, dtype: torch.dtype | None) -> None:
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._blobs: dict[str, bytes | None] = {}
+        for name, tensor in pairs:
+            if name in self._tensors or name == "__metadata__":
+                raise UpdateRefused(f"{name}: the name is given twice, or is one that safetensors reserves.", "store")
+            if tensor.is_meta or tensor.layout != torch.strided:
+                raise UpdateRefused(f"{name}: expected a dense tensor that has values.", "store")
+            # 8-bit floats are quantized values, which mean something else without their scales.
+            cast = dtype if dtype and tensor.is_floating_point() and tensor.itemsize > 1 else tensor.dtype
+            old = base.tensors.pop(name, None) if base else None
+            if old is None or Spec.of(old) != Spec(tuple(tensor.shape), cast):
+                self._tensors[name] = torch.empty(tensor.shape, dtype=cast, device="cpu").copy_(tensor)
+                self._blobs[name] = None
+                base = None  # Deltas run only between versions of one layout.
+            else:
+                self._tensors[name], self._blobs[name] = old, delta.encode(old, tensor.to("cpu", cast).contiguous())
+        if not self._tensors:
+            raise UpdateRefused("There are no tensors to publish.", "store")
+        self._base = base if base and not base.tensors else None
+        if self._base is None:
+            self._blobs = dict.fromkeys(self._blobs)
+        self.model_size = sum(tensor.nbytes for tensor in self._tensors.values())
+        self.delta_size = sum(
+            self._tensors[name].nbytes if blob is None else len(blob) for name, blob in self._blobs.items()
+        )
+
+    def commit(self, backend: Backend, log: Log, label: str, keyframe: bool, files: Mapping[str, bytes]) -> Base:
+        keyframe = keyframe or self._base is None
+        name = f"{int(time.time())}-{secrets.token_hex(8)}"
+        try:
+            manifest, size = self._write(backend, f"data/{name}", keyframe, files)
+            record = Record(
+                number=0,
+                label=label,
+                digest=total(int(entry.digest, 16) for entry in manifest.tensors.values()),
+                size=size,
+                changed=self._share_changed(),
+                time=time.time(),
+                keyframe=keyframe,
+                folder=name,
+                base=self._base.record.number if self._base else None,
+                delta_size=self.delta_size,
+                model_size=self.model_size,
+            )
+            return Base(log.append(record), manifest, self._tensors)
+        except BaseException:
+            # The record may have landed all the same. In doubt the folder stays, for a prune to find.
+            with suppress(UpdateRefused):
+                if all(record.folder != name for record in log.read().records.values()):
+                    backend.remove_folder(f"data/{name}")
+            raise
+
+    def _write(self, backend: Backend, folder: str, keyframe: bool, files: Mapping[str, bytes]) -> tuple[Manifest, int]:
+        inherited = self._base.manifest.files if self._base else {}
+        manifest = Manifest({name: self._entry(name) for name in self._tensors}, [], dict(inherited))
+        size = 0
+        for name, blob in self._blobs.items():
+            if blob:
+                manifest.tensors[name].patch = Extent(DELTAS, size, len(blob), checksum(blob))
+                size += len(blob)
+        if size:
+            backend.write(f"{folder}/{DELTAS}", b"".join(filter(None, self._blobs.values())))
+
+        whole = {name: tensor for name, tensor in self._tensors.items() if keyframe or self._blobs[name] is None}
+        for file, names in shards({name: Spec.of(tensor) for name, tensor in whole.items()}):
+            data = serialize({name: whole[name] for name in names})
+            backend.write(f"{folder}/{file}", data)
+            view = memoryview(data)
+            header, spans = safetensors_spans(view)
+            manifest.headers.append(Extent(file, 0, header, checksum(view[:header])))
+            for name, span in spans.items():
+                manifest.tensors[name].whole = Extent(file, span.start, span.stop - span.start, checksum(view[span]))
+            size += len(data)
+
+        for name, data in files.items():
+            manifest.files[name] = checksum(data)
+            if manifest.files[name] != inherited.get(name):
+                backend.create(f"files/{manifest.files[name]}", data, folder)
+        data = seal(manifest)
+        backend.write(f"{folder}/{MANIFEST}", data)
+        return manifest, size + len(data)
+
+    def _entry(self, name: str) -> Entry:
+        tensor, same = self._tensors[name], self._blobs[name] == b""
+        digest = (
+            self._base.manifest.tensors[name].digest if self._base and same else total([tensor_digest(name, tensor)])
+        )
+        return Entry(dtype_name(tensor.dtype), tuple(tensor.shape), digest, same)
+
+    def _share_changed(self) -> float:
+        counts = {name: tensor.numel() for name, tensor in self._tensors.items()}
+        changed = sum(counts[name] if blob is None else delta.changed(blob) for name, blob in self._blobs.items())
+        return changed / max(sum(counts.values()), 1)
+
+
+def shards(specs: Mapping[str, Spec]) -> Iterator[tuple[str, list[str]]]:
+    """Split tensors, in their order, into files named as Hugging Face names them."""
+    groups: list[list[str]] = []
+    room = 0
+    for name, spec in specs.items():
+        if not groups or spec.nbytes > room:
+            groups.append([])
+            room = SHARD_BYTES
+        groups[-1].append(name)
+        room -= spec.nbytes
+    for number, names in enumerate(groups, 1):
+        yield "model.safetensors" if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors", names
+
+
+def serialize(tensors: dict[str, torch.Tensor]) -> bytes:
+    try:
+        return safetensors.torch.save(tensors, {"format": "pt"})
+    except (KeyError, ValueError, safetensors.SafetensorError) as error:
+        raise UpdateRefused(f"safetensors cannot hold one of {some(tensors)}: {error}.", "store") from error
