@@ -1,46 +1,147 @@
 """Turn whatever a trainer holds into whole tensors under checkpoint names, on one rank."""
 
+import itertools
 import os
+import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
 from liveweights.core.tensors import Spec
 from liveweights.errors import UpdateRefused
+from liveweights.trainer import ranks, shards
+from liveweights.trainer.plan import Naming, Plan, tensors
+from liveweights.trainer.survey import Survey
 from liveweights.transport.disk import Checkpoint
 
 T = TypeVar("T")
 Weights = torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]
+Deliver = Callable[[dict[str, Spec] | None, Iterator[tuple[str, torch.Tensor]]], T]
 
 
 def gather(
     weights: Weights,
-    deliver: Callable[[dict[str, Spec] | None, Iterator[tuple[str, torch.Tensor]]], T],
+    deliver: Deliver[T],
     *,
     rename: Callable[[str], str] | None = None,
     keep: Callable[[str], bool] | None = None,
     timeout: float = 600.0,
 ) -> T:
-    """Call `deliver(specs, tensors)` on one rank, and give every rank its result or its error."""
+    """Call `deliver(specs, tensors)` on one rank, and give every rank its result or the first error of any.
 
-    def named(pairs: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in pairs:
-            if not isinstance(tensor, torch.Tensor):
-                raise UpdateRefused(f"{name}: expected a tensor, got {type(tensor).__name__}.", "type")
-            if keep is None or keep(name):
-                yield rename(name) if rename else name, tensor.detach()
+    For DDP, DeepSpeed and sharded weights, every rank of the default process group must call this; rank 0
+    delivers, and `timeout` bounds each wait for another rank. Anything else is delivered by whoever calls, and
+    involves no other rank even when torch.distributed is initialised.
 
+    `specs` is None only for a one-shot iterator. Each tensor is valid until the next is asked for, and may be
+    the trainer's own memory, so it must not be written to. `keep` sees checkpoint names, before `rename` does.
+    """
+    if not 0 < timeout < 1e9:
+        raise UpdateRefused(f"timeout: expected a positive, finite number of seconds, got {timeout}.")
+    naming = Naming(rename, keep)
+    if isinstance(weights, torch.nn.Module):
+        survey = Survey(weights)
+        return _gather(lambda: naming.of_module(survey), survey.collective, deliver, timeout)
+    if isinstance(weights, Mapping):
+        collective = any(map(shards.is_sharded, weights.values()))
+        return _gather(lambda: naming.of_state_dict(weights.items()), collective, deliver, timeout)
     if isinstance(weights, str | os.PathLike):
-        weights = Checkpoint(weights).tensors
-    elif isinstance(weights, torch.nn.Module):
-        weights = weights.state_dict()
-    elif isinstance(weights, list | tuple):
-        weights = dict(weights)
-    if not isinstance(weights, Mapping):
-        return deliver(None, named(weights))
-    views: dict[object, tuple[str, torch.Tensor]] = {}
-    for name, tensor in named(weights.items()):
-        view = (tensor.data_ptr() or name, tensor.device, tensor.shape, tensor.stride(), tensor.dtype)
-        views.setdefault(view, (name, tensor))
-    return deliver({name: Spec.of(tensor) for name, tensor in views.values()}, iter(views.values()))
+        weights = list(Checkpoint(weights))
+    if not isinstance(weights, Iterable) or isinstance(weights, torch.Tensor | bytes):
+        raise UpdateRefused(
+            f"Expected a module, a state dict, (name, tensor) pairs or a folder, got {type(weights).__name__}.", "type"
+        )
+    if isinstance(weights, Iterator):
+        first = list(itertools.islice(weights, 1))
+        weights = itertools.chain(first, weights)
+        if not any(map(_is_sharded_pair, first)):
+            return _deliver(deliver, None, _unsharded(naming, weights))
+    pairs = list(weights)  # Shards are only references to the trainer's memory.
+    return _gather(lambda: dict(naming.of_pairs(pairs)), any(map(_is_sharded_pair, pairs)), deliver, timeout)
+
+
+def _gather(make_plan: Callable[[], Plan], collective: bool, deliver: Deliver[T], timeout: float) -> T:
+    if not (collective and ranks.initialized()):
+        plan = make_plan()
+        return _deliver(deliver, _specs(plan), tensors(plan, shards.Held.read))
+    group = ranks.Ranks(timeout)
+
+    def read(held: shards.Held) -> torch.Tensor:
+        if not held.sharded:
+            return held.read()
+        group.vote()
+        with shards.deadline(held.groups(), timeout):
+            return held.read()
+
+    def stream(plan: Plan) -> Iterator[tuple[str, torch.Tensor]]:
+        yield from tensors(plan, read)
+        group.vote()  # The stream ends cleanly only if every rank got this far.
+
+    def work() -> T:
+        plan = make_plan()
+        specs = _specs(plan)
+        checksum = zlib.crc32(repr(specs).encode()) >> 8
+        if group.vote(checksum) != checksum * group.size:
+            raise UpdateRefused(
+                "The trainer ranks differ in the names, shapes or dtypes that they publish. "
+                "Each needs the same model, `keep` and `rename`; pipeline stages are not gathered.",
+                "sharding",
+            )
+        group.vote()  # With three ranks or more, one may match the sum by chance.
+        if group.rank == 0:
+            return _deliver(deliver, specs, stream(plan))
+        deque(stream(plan), maxlen=0)
+        return cast(T, None)  # Only rank 0's result counts.
+
+    return group.run(work)
+
+
+def _specs(plan: Plan) -> dict[str, Spec]:
+    return {name: source.spec for name, source in plan.items()}
+
+
+def _is_sharded_pair(pair: Any) -> bool:
+    return isinstance(pair, tuple | list) and len(pair) == 2 and shards.is_sharded(pair[1])
+
+
+def _unsharded(naming: Naming, pairs: Iterable[object]) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, source in naming.of_pairs(pairs):
+        if not isinstance(source, shards.Held) or source.sharded:
+            raise UpdateRefused(
+                f"{name} is sharded, but the iterator began with a whole tensor. Publish the model or a list.",
+                "sharding",
+            )
+        yield name, source.read()
+
+
+def _deliver(deliver: Deliver[T], specs: dict[str, Spec] | None, source: Iterator[tuple[str, torch.Tensor]]) -> T:
+    stream = _Stream(source)
+    try:
+        result = deliver(specs, stream)
+        if stream.error is not None:
+            raise stream.error
+        return result
+    finally:
+        # The other ranks have moved on, so a late reader must not start a collective.
+        stream.error = UpdateRefused("These tensors could be read only until `deliver` returned.")
+
+
+class _Stream(Iterator[tuple[str, torch.Tensor]]):
+    """Raises its error again each time, where a generator would go on to look cleanly finished."""
+
+    def __init__(self, source: Iterator[tuple[str, torch.Tensor]]) -> None:
+        self._source = source
+        self.error: BaseException | None = None
+
+    def __next__(self) -> tuple[str, torch.Tensor]:
+        if self.error is not None:
+            raise self.error
+        try:
+            return next(self._source)
+        except StopIteration:
+            raise
+        except BaseException as error:
+            self.error = error
+            raise

@@ -1,0 +1,77 @@
+"""When to sync: every N steps, once a step, and not if nothing changed."""
+
+from collections.abc import Hashable
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+
+from liveweights.core.digest import tensor_digest
+from liveweights.trainer import ranks
+from liveweights.trainer.lora import Adapted, Source
+from liveweights.trainer.survey import Survey
+
+R = TypeVar("R", covariant=True)
+
+
+class Publishes(Protocol[R]):
+    """A `Publisher` or a `Store`."""
+
+    def publish(self, weights: Any, /, *, version: str) -> R: ...
+
+
+class Schedule(Generic[R]):
+    """Publishes a model under the number of its step. `options` go to `publish`.
+
+    Call `step` on the ranks that would call `publish`. All of them come to the same decision, and `timeout`
+    bounds the wait for it.
+    """
+
+    def __init__(
+        self,
+        publisher: Publishes[R],
+        every: int = 1,
+        *,
+        skip_unchanged: bool = True,
+        timeout: float = 600.0,
+        **options: Any,
+    ) -> None:
+        if not isinstance(every, int) or every < 1:
+            raise ValueError(f"every: expected a whole number of steps, 1 or more, got {every!r}.")
+        self._publisher, self._every, self._options = publisher, every, options
+        self._skip_unchanged, self._timeout = skip_unchanged, timeout
+        self._step: int | None = None
+        self._published: Hashable = None
+
+    def step(self, model: torch.nn.Module, step: int, *, now: bool = False) -> R | None:
+        """Publish if it is due and return the receipt. `now` makes this step due. A failed step can be tried again."""
+        if step == self._step or (step % self._every and not now):
+            return None
+        changed, state = self._compare(model) if self._skip_unchanged else (True, None)
+        receipt = self._publisher.publish(model, version=str(step), **self._options) if changed else None
+        self._step, self._published = step, state
+        return receipt
+
+    def _compare(self, model: torch.nn.Module) -> tuple[bool, Hashable]:
+        survey = Survey(model)
+        state = None
+
+        def differs() -> bool:
+            nonlocal state
+            survey.check()
+            distinct = {source.identity: (name, source) for name, source in survey.sources.items()}
+            state = tuple((name, _state(source)) for name, source in distinct.values())
+            return state != self._published
+
+        if not (survey.collective and ranks.initialized()):
+            return differs(), state
+        group = ranks.Ranks(self._timeout)
+        return group.run(lambda: group.vote(differs()) > 0), state
+
+
+def _state(source: Source) -> Hashable:
+    """Stands for the values that this rank holds. Version counters would miss writes through `.data`."""
+    if isinstance(source, Adapted):
+        return _state(source.base), *((delta.scale, *map(_state, delta.factors)) for delta in source.deltas)
+    if not source.resident:
+        return object()
+    return tensor_digest("", source.local.detach())

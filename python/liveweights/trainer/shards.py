@@ -1,0 +1,200 @@
+"""A tensor as one rank holds it (whole, or as a DTensor, FSDP1 or ZeRO-3 shard), and how to read all of it."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Hashable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from liveweights.core.tensors import Spec
+
+# Backends stage an all-gather in a buffer as large as its result, so a large tensor is gathered in parts.
+_GATHER_BYTES = 8 << 20
+
+
+class Held:
+    """A tensor that this rank holds whole. Equal identities mean tied weights."""
+
+    __slots__ = ("identity", "local", "spec")
+    sharded = False
+    copies = False  # Whether `read` gives new memory, which the caller may write to.
+    resident = True  # Whether `local` holds this rank's values.
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.local = tensor
+        self.spec = spec = Spec(tuple(tensor.shape), tensor.dtype)
+        self.identity: Hashable = (tensor.data_ptr() or id(self), spec, tensor.stride(), tensor.device)
+
+    def read(self) -> torch.Tensor:
+        """The whole tensor. Collective if `sharded`."""
+        return self.local.detach()
+
+    def groups(self) -> list[dist.ProcessGroup]:
+        return []
+
+    def memory(self) -> Hashable:
+        """The same for all views that start at one place, such as a matrix and its transpose."""
+        return self.local.untyped_storage()._cdata, self.local.storage_offset()
+
+
+class _DTensor(Held):
+    sharded = True
+
+    def __init__(self, tensor: Any) -> None:
+        from torch.distributed.tensor import Shard
+
+        self._tensor = tensor = tensor.detach()
+        self.local = tensor.to_local()
+        self.spec = Spec.of(tensor)
+        # Not by address: a rank whose shard is empty has none, and all ranks must see the same ties.
+        self.identity = (self.memory(), self.spec, tensor.stride())
+        self._split = [dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate()]
+        placements = [tensor.placements[dim] for dim in self._split]
+        self.copies = placements == [Shard(0)] and type(placements[0]) is Shard and type(self.local) is torch.Tensor
+
+    def read(self) -> torch.Tensor:
+        mesh = self._tensor.device_mesh
+        if not self.copies:
+            return self._tensor.to(mesh.device_type).full_tensor()  # type: ignore[no-any-return]
+        group = mesh.get_group(self._split[0])
+        rows, *rest = self.spec.shape
+        share = -(-rows // group.size()) * math.prod(rest)
+        return _concatenate(self.local, share, self.spec, group, torch.device(mesh.device_type))
+
+    def groups(self) -> list[dist.ProcessGroup]:
+        return [self._tensor.device_mesh.get_group(dim) for dim in self._split]
+
+
+class _Zero3(Held):
+    """Read from the partitions, since `GatheredParameters` fails on a parameter that is being prefetched."""
+
+    sharded = True
+
+    def __init__(self, parameter: Any) -> None:
+        self._parameter = parameter
+        self.local = parameter.ds_tensor
+        self.spec = Spec(tuple(parameter.ds_shape), parameter.dtype)
+        self.identity = id(parameter)
+        self.resident = parameter.ds_tensor.final_location != "nvme"
+        self.copies = self.resident and self.local.dtype == parameter.dtype  # A partition may be quantized.
+
+    def read(self) -> torch.Tensor:
+        parameter = self._parameter
+        if self.copies:
+            return _concatenate(self.local, parameter.ds_tensor.ds_numel, self.spec, *self.groups(), parameter.device)
+        with sys.modules["deepspeed"].zero.GatheredParameters([parameter]):
+            return parameter.detach()  # type: ignore[no-any-return]
+
+    def groups(self) -> list[dist.ProcessGroup]:
+        return [self._parameter.ds_process_group or dist.group.WORLD]
+
+    def memory(self) -> Hashable:
+        return self.identity
+
+
+class _Flat(Held):
+    """One parameter of an FSDP1 unit. `summon_full_params` would gather the unit, which may be the whole model."""
+
+    sharded = copies = True
+
+    def __init__(self, handle: Any, index: int, start: int) -> None:
+        flat = handle.flat_param
+        shard = getattr(flat, "_local_shard", flat).detach()  # Set at the first forward; always full precision.
+        self._handle, self._start, self._share = handle, start, shard.numel()
+        self._strides = flat._strides[index]
+        self.spec = Spec(tuple(flat._shapes[index]), shard.dtype)
+        self.identity = (id(flat), index)
+        self._owners = handle.world_size if handle.uses_sharded_strategy else 1
+        self._rank = handle.rank % self._owners
+        span, offset = self._span(self._rank), start - self._rank * self._share
+        self.local = shard[offset + span.start : offset + span.stop] if span.stop > span.start else shard[:0]
+        # After `parameter.data = ...` the flat parameter is stale until the next forward.
+        name, module, _ = flat._param_infos[index]
+        own = module._parameters.get(name)
+        if own is not None and Spec.of(own) == Spec.of(self.local) and handle.is_sharded(flat):
+            self.local = own.detach()
+
+    def _span(self, rank: int) -> slice:
+        """The elements of this parameter that `rank` owns."""
+        first = rank * self._share - self._start
+        return slice(*(min(max(edge, 0), self.spec.numel) for edge in (first, first + self._share)))
+
+    def read(self) -> torch.Tensor:
+        whole = torch.empty(self.spec.numel, dtype=self.spec.dtype, device=self._handle.device)
+        whole[self._span(self._rank)] = self.local
+        for group in self.groups():
+            for rank in range(self._owners):
+                if (part := whole[self._span(rank)]).numel():
+                    dist.broadcast(part.view(torch.uint8), group=group, group_src=rank)
+        return whole.as_strided(self.spec.shape, self._strides)
+
+    def groups(self) -> list[dist.ProcessGroup]:
+        return [self._handle.process_group] if self._owners > 1 else []
+
+    def memory(self) -> Hashable:
+        return self.identity
+
+
+def _kind(tensor: object) -> type[Held]:
+    kind = type(tensor)
+    if kind is torch.Tensor:
+        return Held
+    if "ds_id" in getattr(tensor, "__dict__", ()):
+        return _Zero3
+    if kind is not torch.nn.Parameter:
+        dtensors = sys.modules.get("torch.distributed.tensor")  # Slow to import, and without it there are none.
+        if dtensors and isinstance(tensor, dtensors.DTensor):
+            return _DTensor
+    return Held
+
+
+def is_sharded(value: object) -> bool:
+    return _kind(value) is not Held
+
+
+def hold(tensor: torch.Tensor) -> Held:
+    return _kind(tensor)(tensor)
+
+
+def flat_parameters(handle: Any) -> Iterator[tuple[torch.nn.Module, str, Held]]:
+    """The parameters that an FSDP1 unit has flattened, each with its module and its name there."""
+    flat = handle.flat_param
+    offsets = zip(handle._get_flat_param_offsets(), flat._is_padding_mask, strict=True)
+    starts = [start for (start, _), padding in offsets if not padding]
+    found = {}
+    for index, (name, module, _) in enumerate(flat._param_infos):
+        found[module, name] = _Flat(handle, index, starts[index])
+        yield module, name, found[module, name]
+    for shared in flat._shared_param_infos:
+        yield shared.module, shared.param_name, found[shared.prim_module, shared.prim_param_name]
+
+
+def _concatenate(
+    local: torch.Tensor, share: int, spec: Spec, group: dist.ProcessGroup, device: torch.device
+) -> torch.Tensor:
+    """Join the ranks' shards, which have `share` elements each, or fewer at the end of the tensor."""
+    mine = local.detach().reshape(-1).view(torch.uint8)
+    whole = torch.empty(group.size(), share * spec.dtype.itemsize, dtype=torch.uint8, device=device)
+    row = whole[group.rank()]
+    row[: len(mine)] = mine
+    step = max(_GATHER_BYTES // group.size(), 1)
+    for start in range(0, len(row), step):
+        dist.all_gather(list(whole[:, start : start + step]), row[start : start + step], group=group)
+    return whole.view(-1)[: spec.nbytes].view(spec.dtype).view(spec.shape)
+
+
+@contextlib.contextmanager
+def deadline(groups: list[dist.ProcessGroup], seconds: float) -> Iterator[None]:
+    """Shorten the groups' own timeouts, for the rank that fails after a vote and before its collective."""
+    limit = timedelta(seconds=seconds)
+    with contextlib.ExitStack() as restore:
+        for group in groups:
+            before = group._get_backend(group._device_types[0]).options._timeout
+            if before > limit:
+                group.set_timeout(limit)
+                restore.callback(group.set_timeout, before)
+        yield
