@@ -93,13 +93,24 @@ def adamw_steps(model: torch.nn.Module) -> Iterator[State]:
         yield served(model)
 
 
-def real_steps(model: torch.nn.Module) -> tuple[float, float, float]:
-    """The mean share of values that a step changes, its bytes as a delta, and its bytes as XOR plus zstd."""
+def entropy_size(base: State, new: State) -> float:
+    """The entropy, in bytes, of each tensor's steps: the limit for a coder that takes them one by one, with no base."""
+    total = 0.0
+    for name, tensor in new.items():
+        steps = bits(tensor) - bits(base[name])
+        counts = np.unique(steps[steps != 0], return_counts=True)[1]
+        counts = np.append(counts, steps.size - counts.sum())
+        total -= (counts * np.log2(np.maximum(counts, 1) / steps.size)).sum() / 8
+    return total
+
+
+def real_steps(model: torch.nn.Module) -> tuple[float, float, float, float]:
+    """The mean share of values that a step changes, and its bytes as XOR plus zstd, as entropy and as a delta."""
     base, rows = served(model), []
     for new in adamw_steps(model):
         changed = sum(np.count_nonzero(bits(base[name]) != bits(tensor)) for name, tensor in new.items())
-        peer = xor_zstd_size(base, new)
-        rows.append((2 * changed / nbytes(new), encoded_size(base, new), peer))
+        share = 2 * changed / nbytes(new)
+        rows.append((share, xor_zstd_size(base, new), entropy_size(base, new), encoded_size(base, new)))
     return tuple(np.mean(rows, axis=0))
 
 
@@ -117,10 +128,11 @@ def main() -> None:
     copies, ratio = stored(served(model))
     report("stored delta at 1%, with its manifest", f"{ratio:.0f}x smaller", "140x or more", ratio >= 140)
     report("25 versions at 1% on disk", f"{copies:.2f} copies of the model", "under 4", copies < 4)
-    share, ours, peer = real_steps(model)
+    share, peer, entropy, ours = real_steps(model)
     report(
         f"{ADAMW_STEPS} AdamW steps at lr {LEARNING_RATE:g}, {share:.2%} changed a step",
-        f"{ours / peer:.2f} of XOR plus zstd ({ours / 1e3:.0f} kB against {peer / 1e3:.0f} kB)",
+        f"{ours / peer:.2f} of XOR plus zstd ({ours / 1e3:.0f} kB against {peer / 1e3:.0f} kB; "
+        f"the entropy of the steps is {entropy / peer:.2f})",
         "0.5 or less",
         ours <= peer / 2,
     )

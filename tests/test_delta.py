@@ -54,9 +54,9 @@ def sealed(body):
     return body + zlib.crc32(body).to_bytes(4, "little")
 
 
-def forged(count, gaps, steps, low=b""):
+def forged(gaps, steps, low=b""):
     frames = zstandard.compress(gaps), zstandard.compress(steps)
-    return sealed(struct.pack("<QQQ", count, *map(len, frames)) + b"".join(frames) + low)
+    return sealed(struct.pack("<QQ", *map(len, frames)) + b"".join(frames) + low)
 
 
 @quick
@@ -133,21 +133,25 @@ def test_every_flipped_bit_and_every_cut_is_refused():
 @pytest.mark.parametrize(
     "blob",
     [
-        forged(2**60, b"\0", b"\1"),
-        forged(30_000_000, bytes(30_000_000), bytes(30_000_000)),
-        forged(1, bytes(30_000_000), b"\1"),
-        forged(1, bytes([40]), b"\1", bytes(2)),  # Past the end.
-        forged(1, bytes([251]), b"\1", b"\xff" * 8),  # So far past the end that an index would wrap.
-        forged(1, bytes([255]), b"\1", bytes(8)),
-        forged(1, b"\0", bytes([64]), bytes(2)),  # A step wider than the element.
-        forged(9, bytes([12] * 9), bytes([50] * 9)),  # No low bits.
-        forged(1, b"\0", b"\1", bytes(9)),  # Low bits to spare.
+        forged(bytes(30_000_000), b""),
+        forged(b"\1", bytes(30_000_000)),
+        forged(bytes(1001), b""),
+        forged(bytes([2 * 22]), b"", bytes(2)),  # Past the end.
+        forged(bytes([2 * 127]), b"", b"\xff" * 8),  # As far past the end as a number goes.
+        forged(b"\1", bytes([255]), bytes(8)),  # No such token.
+        forged(b"\1", bytes([30]), bytes(2)),  # A step wider than the element.
+        forged(b"\1", b""),  # A large step with no size.
+        forged(b"\0", b"\0"),  # A size with no large step.
+        forged(bytes([2 * 12] * 9), b""),  # No low bits.
+        forged(b"\0", b"", bytes(9)),  # Low bits to spare.
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_false_claims_are_refused_before_memory_is_taken(blob):
     spec = Spec((1000,), torch.bfloat16)
-    assert delta.decode(forged(1, b"\3", b"\2"), spec)[0].tolist() == [3]
+    # The example in docs/store-format.md.
+    indices, steps = delta.decode(forged(bytes([4, 13]), bytes([1]), bytes([3])), spec)
+    assert indices.tolist() == [1, 7] and steps.view(np.int16).tolist() == [1, -3]
     tracemalloc.start()
     try:
         with pytest.raises(UpdateRefused):

@@ -1,8 +1,8 @@
 """Lossless deltas between two tensors of one shape and dtype. docs/store-format.md lays out the bytes.
 
-A change is two numbers: how many unchanged elements precede it, and the zigzag of its new bits minus its old bits.
-Each number splits into a token (its length and top three bits), which zstd codes by frequency, and its low bits,
-which are noise and are kept as they are.
+A change is one number, made of how many unchanged elements precede it and the sign of its step (new bits minus old).
+Most steps are of one unit; a larger one adds a second number. Each number splits into a token (its length and top two
+bits), which zstd codes by frequency, and its low bits, which are noise and are kept as they are.
 """
 
 import struct
@@ -24,10 +24,10 @@ from liveweights.errors import UpdateRefused
 Array = npt.NDArray[Any]
 
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
-_HEADER = struct.Struct("<QQQ")  # Changes, bytes of gap tokens, bytes of step tokens.
+_HEADER = struct.Struct("<QQ")  # The bytes of the two frames of tokens.
 _CHUNK = 8192  # Elements compared before their changes are coded, so that those are still in the cache.
 _SAMPLES = 512
-_MAX_TOKEN = 251  # That of 2**64 - 1.
+_MAX_TOKEN = 127  # That of 2**64 - 1.
 # Matches among tokens are chance and cost more than they save, so zstd gets the weakest search that it has.
 _ZSTD = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, hash_log=6, min_match=7, window_log=17)
 
@@ -46,15 +46,15 @@ def encode(base: torch.Tensor, new: torch.Tensor) -> bytes | None:
     limit = base.numel() // 4 if base.dtype.itemsize in _UNSIGNED else 0
     gaps, steps = np.empty(limit, np.uint8), np.empty(limit, np.uint8)
     low = np.empty((limit * old_bits.itemsize + old_bits.size // 8) // 8 + 2, np.uint64)
-    count, low_bits = _scan(old_bits, new_bits, gaps, steps, low)
+    count, large, low_bits = _scan(old_bits, new_bits, gaps, steps, low)
     if count < 0:
         np.copyto(old_bits, new_bits)
         return None
     if count == 0:
         return b""
     compress = zstandard.ZstdCompressor(compression_params=_ZSTD).compress
-    frames = compress(gaps[:count].data), compress(steps[:count].data)
-    body = b"".join([_HEADER.pack(count, *map(len, frames)), *frames, low.view(np.uint8)[: (low_bits + 7) // 8].data])
+    frames = compress(gaps[:count].data), compress(steps[:large].data)
+    body = b"".join([_HEADER.pack(*map(len, frames)), *frames, low.view(np.uint8)[: (low_bits + 7) // 8].data])
     return body + zlib.crc32(body).to_bytes(4, "little") if len(body) + 4 < base.nbytes else None
 
 
@@ -68,15 +68,13 @@ def decode(blob: bytes, spec: Spec) -> tuple[npt.NDArray[np.int64], Array]:
         raise UpdateRefused("The delta is damaged or cut short: it does not match its checksum.", "delta")
     if spec.dtype.itemsize not in _UNSIGNED:
         raise UpdateRefused(f"A tensor of {spec.dtype} takes no delta; send it whole.", "delta")
-    count, gap_bytes, step_bytes = _HEADER.unpack_from(body)
-    if count > spec.numel:
-        raise UpdateRefused(f"The delta claims {count} changes to a tensor of {spec.numel} elements.", "delta")
+    gap_bytes, step_bytes = _HEADER.unpack_from(body)
     body = body[_HEADER.size :]
-    gaps, steps = _tokens(body[:gap_bytes], count), _tokens(body[gap_bytes:][:step_bytes], count)
+    gaps, steps = _tokens(body[:gap_bytes], spec), _tokens(body[gap_bytes:][:step_bytes], spec)
     rest = np.frombuffer(body[gap_bytes + step_bytes :], np.uint8)
     low = np.zeros(rest.size // 8 + 2, np.uint64)
     low.view(np.uint8)[: rest.size] = rest
-    indices, values = np.empty(count, np.int64), np.empty(count, step_dtype)
+    indices, values = np.empty(gaps.size, np.int64), np.empty(gaps.size, step_dtype)
     if not _expand(gaps, steps, low, 8 * rest.size, spec.numel, indices, values):
         raise UpdateRefused(f"The delta does not fit a tensor of {spec.numel} elements of {spec.dtype}.", "delta")
     return indices, values
@@ -89,18 +87,18 @@ def apply(tensor: torch.Tensor, blob: bytes) -> None:
 
 def changed(blob: bytes) -> int:
     """How many elements a blob from `encode` changes."""
-    return int(_HEADER.unpack_from(blob)[0]) if blob else 0
+    return zstandard.frame_content_size(memoryview(blob)[_HEADER.size :]) if blob else 0
 
 
 def _bits(tensor: torch.Tensor) -> Array:
     return tensor.detach().view(-1).view(_UNSIGNED[min(tensor.dtype.itemsize, 8)]).numpy()
 
 
-def _tokens(frame: memoryview, count: int) -> Array:
+def _tokens(frame: memoryview, spec: Spec) -> Array:
     try:
         # zstd takes as much memory as the frame claims, so the claim is checked first.
-        if (size := zstandard.frame_content_size(frame)) != count:
-            raise UpdateRefused(f"The delta claims {count} changes, but a part of it claims {size}.", "delta")
+        if not 0 <= (count := zstandard.frame_content_size(frame)) <= spec.numel:
+            raise UpdateRefused(f"The delta claims {count} changes to a tensor of {spec.numel} elements.", "delta")
         return np.frombuffer(zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False), np.uint8)
     except zstandard.ZstdError as error:
         raise UpdateRefused(f"The delta is damaged: {error}.", "delta") from error
@@ -144,63 +142,76 @@ def _find(old: Array, new: Array, start: int, stop: int, found: Array) -> int:
 @_kernel
 def _split(number: Any, low: Array, position: Any, word: Any) -> tuple[Any, Any, Any]:
     """Append the low bits of `number` to `low`. Gives its token, the next bit position and the unfinished word."""
-    width = uint64(61) - leading_zeros(number | uint64(4))
+    width = uint64(62) - leading_zeros(number | uint64(2))
     top = number >> width
     bits, offset = number - (top << width), position & uint64(63)
     word |= bits << offset
     low[position >> uint64(6)] = word
     carry = bits >> uint64(1) >> (uint64(63) - offset)
-    return uint64(4) * width + top, position + width, carry if offset + width >= uint64(64) else word
+    return uint64(2) * width + top, position + width, carry if offset + width >= uint64(64) else word
 
 
 @_kernel
-def _scan(old: Array, new: Array, gaps: Array, steps: Array, low: Array) -> tuple[int, Any]:
-    """Code the changes and write them to `old`. Gives their count, or -1 if `gaps` is too short, and the low bits'."""
+def _scan(old: Array, new: Array, gaps: Array, steps: Array, low: Array) -> tuple[int, int, Any]:
+    """Code the changes and write them to `old`. Counts them (-1 if too many), the large steps and the low bits."""
     if _mostly_differs(old, new):
-        return -1, 0
+        return -1, 0, 0
     found = np.empty(_CHUNK + 4, np.uint64)
     spare = uint64(64 - 8 * old.itemsize)
-    count, following, position, word = 0, uint64(0), uint64(0), uint64(0)
+    count, large, following, position, word = 0, 0, uint64(0), uint64(0), uint64(0)
     for start in range(0, old.size, _CHUNK):
         hits = _find(old, new, start, min(start + _CHUNK, old.size), found)
         if count + hits > gaps.size:
-            return -1, 0
+            return -1, 0, 0
         for hit in range(hits):
-            index, slot = found[uint64(hit)], uint64(count + hit)
+            index = found[uint64(hit)]
             step = np.int64((uint64(new[index]) - uint64(old[index])) << spare) >> np.int64(spare)
             old[index] = new[index]
-            gaps[slot], position, word = _split(index - following, low, position, word)
-            steps[slot], position, word = _split(uint64((step << 1) ^ (step >> 63)), low, position, word)
+            negative = uint64(step < 0)
+            size = (uint64(step) ^ (uint64(0) - negative)) + negative
+            is_large = size > uint64(1)
+            token, position, word = _split(uint64(2) * (index - following) + negative, low, position, word)
+            gaps[uint64(count + hit)] = uint64(2) * token + uint64(is_large)
+            # No branch: a step of one adds no low bits, and its token is overwritten.
+            steps[uint64(large)], position, word = _split(size - uint64(1) - uint64(is_large), low, position, word)
+            large += is_large
             following = index + uint64(1)
         count += hits
     low[position >> uint64(6)] = word
-    return count, np.int64(position)
+    return count, large, np.int64(position)
 
 
 @_kernel
 def _join(token: Any, low: Array, position: Any) -> tuple[Any, Any]:
     """The number that `_split` took apart, and the next bit position."""
-    width = max(uint64(token) >> uint64(2), uint64(1)) - uint64(1)
+    width = max(uint64(token) >> uint64(1), uint64(1)) - uint64(1)
     index, offset = min(position >> uint64(6), uint64(low.size - 2)), position & uint64(63)
     bits = low[index] >> offset | low[index + uint64(1)] << uint64(1) << (uint64(63) - offset)
-    top = uint64(token) - uint64(4) * width
+    top = uint64(token) - uint64(2) * width
     return top << width | bits & ((uint64(1) << width) - uint64(1)), position + width
 
 
 @_kernel
 def _expand(gaps: Array, steps: Array, low: Array, low_bits: int, numel: int, indices: Array, values: Array) -> bool:
-    """Fill `indices` and `values`. False if a change lies outside the tensor or the low bits do not add up."""
-    widest = ~uint64(0) >> uint64(64 - 8 * values.itemsize)
-    following, position = uint64(0), uint64(0)
+    """Fill `indices` and `values`. False if a change lies outside the tensor or the parts do not add up."""
+    widest = (uint64(1) << uint64(8 * values.itemsize - 1)) - uint64(2)
+    large, following, position = 0, uint64(0), uint64(0)
     for slot in range(indices.size):
-        gap, position = _join(gaps[slot], low, position)
-        zigzag, position = _join(steps[slot], low, position)
-        if max(gaps[slot], steps[slot]) > _MAX_TOKEN or gap >= uint64(numel) - following or zigzag > widest:
+        number, position = _join(gaps[slot] >> 1, low, position)
+        gap, negative, size = number >> uint64(1), number & uint64(1), uint64(1)
+        if gaps[slot] & 1:
+            if large == steps.size or steps[large] > _MAX_TOKEN:
+                return False
+            excess, position = _join(steps[large], low, position)
+            if excess > widest:
+                return False
+            large, size = large + 1, excess + uint64(2)
+        if gap >= uint64(numel) - following:
             return False
         indices[slot] = following + gap
-        values[slot] = (zigzag >> uint64(1)) ^ (uint64(0) - (zigzag & uint64(1)))
+        values[slot] = (size ^ (uint64(0) - negative)) + negative
         following += gap + uint64(1)
-    return bool(0 <= low_bits - np.int64(position) < 8)
+    return bool(large == steps.size and 0 <= low_bits - np.int64(position) < 8)
 
 
 @_kernel
