@@ -1,5 +1,6 @@
 """The size and speed of deltas, and a store's size on disk, on SmolLM2-135M-Instruct. Needs no server."""
 
+import copy
 import statistics
 import tempfile
 import time
@@ -16,7 +17,7 @@ from liveweights.store import Store
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAMW_STEPS = 8
-LEARNING_RATE = 1e-6
+LEARNING_RATES = (1e-6, 1e-5)
 
 State = dict[str, torch.Tensor]
 
@@ -80,10 +81,10 @@ def stored(state: State) -> tuple[float, float]:
     return size / nbytes(state), nbytes(state) / statistics.mean(deltas)
 
 
-def adamw_steps(model: torch.nn.Module) -> Iterator[State]:
+def adamw_steps(model: torch.nn.Module, rate: float) -> Iterator[State]:
     """Train fp32 master weights to answer sums, and give the bf16 weights after each step."""
     tokenizer, rng = AutoTokenizer.from_pretrained(MODEL), np.random.default_rng(2)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
     for _ in range(ADAMW_STEPS):
         texts = [f"What is {a} plus {b}? It is {a + b}." for a, b in rng.integers(50, 100, (4, 2))]
         tokens = tokenizer(texts, return_tensors="pt").input_ids
@@ -104,10 +105,10 @@ def entropy_size(base: State, new: State) -> float:
     return total
 
 
-def real_steps(model: torch.nn.Module) -> tuple[float, float, float, float]:
+def real_steps(model: torch.nn.Module, rate: float) -> tuple[float, float, float, float]:
     """The mean share of values that a step changes, and its bytes as XOR plus zstd, as entropy and as a delta."""
     base, rows = served(model), []
-    for new in adamw_steps(model):
+    for new in adamw_steps(model, rate):
         changed = sum(np.count_nonzero(bits(base[name]) != bits(tensor)) for name, tensor in new.items())
         share = 2 * changed / nbytes(new)
         rows.append((share, xor_zstd_size(base, new), entropy_size(base, new), encoded_size(base, new)))
@@ -121,21 +122,22 @@ def report(measure: str, result: str, target: str, met: bool) -> None:
 def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     print("| Measure | Result | Target | |\n|---|---|---|---|")
-    ratio, encode, copy = one_percent(served(model))
+    ratio, encode, memcpy = one_percent(served(model))
     report("delta at 1% changed", f"{ratio:.0f}x smaller than the model", "140x or more", ratio >= 140)
-    timing = f"{encode / copy:.2f} memcpys ({encode * 1e3:.0f} ms against {copy * 1e3:.0f} ms)"
-    report("finding and encoding the changes", timing, "3 or fewer", encode <= 3 * copy)
+    timing = f"{encode / memcpy:.2f} memcpys ({encode * 1e3:.0f} ms against {memcpy * 1e3:.0f} ms)"
+    report("finding and encoding the changes", timing, "3 or fewer", encode <= 3 * memcpy)
     copies, ratio = stored(served(model))
     report("stored delta at 1%, with its manifest", f"{ratio:.0f}x smaller", "140x or more", ratio >= 140)
     report("25 versions at 1% on disk", f"{copies:.2f} copies of the model", "under 4", copies < 4)
-    share, peer, entropy, ours = real_steps(model)
-    report(
-        f"{ADAMW_STEPS} AdamW steps at lr {LEARNING_RATE:g}, {share:.2%} changed a step",
-        f"{ours / peer:.2f} of XOR plus zstd ({ours / 1e3:.0f} kB against {peer / 1e3:.0f} kB; "
-        f"the entropy of the steps is {entropy / peer:.2f})",
-        "0.5 or less",
-        ours <= peer / 2,
-    )
+    for rate in LEARNING_RATES:
+        share, peer, entropy, ours = real_steps(copy.deepcopy(model), rate)
+        report(
+            f"{ADAMW_STEPS} AdamW steps at lr {rate:g}, {share:.2%} changed a step",
+            f"{ours / peer:.2f} of XOR plus zstd ({ours / 1e3:.0f} kB against {peer / 1e3:.0f} kB; "
+            f"the entropy of the steps is {entropy / peer:.2f})",
+            "0.5 or less",
+            ours <= peer / 2,
+        )
 
 
 if __name__ == "__main__":
