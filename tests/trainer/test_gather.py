@@ -32,12 +32,13 @@ def test_a_model_from_a_fused_checkpoint_stays_fused(tmp_path):
 
 
 def test_conversions_that_rename_and_that_join_tensors():
-    from transformers.core_model_loading import Chunk, WeightConverter, WeightRenaming
+    from transformers.core_model_loading import Chunk, Transpose, WeightConverter, WeightRenaming
 
     model = make_model("llama", 0)
     model._weight_conversions = [
         WeightRenaming("attention.out", "self_attn.o_proj"),
         WeightConverter("mlp.w12.weight", ["mlp.gate_proj.weight", "mlp.up_proj.weight"], [Chunk(dim=0)]),
+        WeightConverter("mlp.w3.weight", "mlp.down_proj.weight", [Transpose()]),
     ]
     found = gathered(model)
     assert {"model.layers.1.mlp.w12.weight", "model.layers.1.attention.out.weight"} <= found.keys()
@@ -83,6 +84,13 @@ def test_a_plain_module_is_not_copied():
     model.register_buffer("cache", ONE, persistent=False)
     addresses = gather(model, lambda _, tensors: {name: tensor.data_ptr() for name, tensor in tensors})
     assert addresses == {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
+
+
+def test_fused_experts_are_split_without_a_copy():
+    model = make_model("qwen3_moe", 0)
+    fused = model.model.layers[0].mlp.experts.gate_up_proj
+    addresses = gather(model, lambda _, tensors: {name: tensor.data_ptr() for name, tensor in tensors})
+    assert addresses["model.layers.0.mlp.experts.1.up_proj.weight"] == fused[1, 32:].data_ptr()
 
 
 def test_a_generator_is_read_lazily_and_may_reuse_its_buffer():

@@ -87,7 +87,7 @@ def equals_the_checkpoint(wrapper, family, lora):
     model = build(family, lora)
     expected = saved(model)
     model = WRAPPERS[wrapper](model)
-    with mock.patch.object(shards, "_GATHER_BYTES", 30_002):
+    with mock.patch.object(shards, "_CPU_PART_BYTES", 30_002):
         assert_same(gathered(model), expected, atol=1e-6 * lora)
     if "compiled" not in wrapper and not (lora and family == "qwen3_moe"):
         model(TOKENS)  # With no backward pass, some parameters stay whole.
@@ -139,6 +139,21 @@ def change_on_one_rank():
 
 def test_a_change_in_one_shard_makes_all_ranks_publish(ranks):
     assert ranks.run(change_on_one_rank) == [5, 5]
+
+
+def into_a_store(folder):
+    from liveweights.store.store import Store
+
+    model = build("qwen3_moe", lora=True)
+    expected = saved(model)
+    version = Schedule(Store(folder)).step(fsdp2(model), 1)
+    assert_same(Store(folder).load("1"), expected, atol=1e-6)
+    return version
+
+
+def test_a_sharded_model_reaches_a_store(ranks, tmp_path):
+    first, second = ranks.run(into_a_store, tmp_path)
+    assert first == second is not None
 
 
 def other_containers():
@@ -208,7 +223,8 @@ def under_accelerate(kind):
                 optimizer = torch.optim.SGD(model.parameters())
             if kind in ("FullyShardedDataParallel", "FSDPModule"):
                 # Accelerate chooses FSDP only on accelerators, but its preparation also runs on a CPU.
-                accelerator.state.distributed_type = accelerate.DistributedType.FSDP
+                for state in (accelerate.PartialState(), accelerator.state):
+                    state.distributed_type, state.device = accelerate.DistributedType.FSDP, torch.device("cpu")
                 accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
                     fsdp_version=1 + (kind == "FSDPModule"), sync_module_states=False, **layers
                 )

@@ -45,8 +45,8 @@ def gather(
         survey = Survey(weights)
         return _gather(lambda: naming.of_module(survey), survey.collective, deliver, timeout)
     if isinstance(weights, Mapping):
-        collective = any(map(shards.is_sharded, weights.values()))
-        return _gather(lambda: naming.of_state_dict(weights.items()), collective, deliver, timeout)
+        items, collective = weights.items(), any(map(shards.is_sharded, weights.values()))
+        return _gather(lambda: naming.of_state_dict(items), collective, deliver, timeout)
     if isinstance(weights, str | os.PathLike):
         weights = list(Checkpoint(weights))
     if not isinstance(weights, Iterable) or isinstance(weights, torch.Tensor | bytes):

@@ -20,6 +20,17 @@ def unwrapped(name: str) -> str:
     return name.removeprefix("module.")
 
 
+class _Views(torch.overrides.TorchFunctionMode):
+    """Skips the copies that make results fit for a file. They would double a layer's experts, and any strides do."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.contiguous:
+            return args[0]
+        if func is torch.Tensor.view and not args[0].is_contiguous():  # This one may have counted on the copy.
+            args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
 class Conversion:
     """Tensors that transformers turns into others when it saves, such as the fused experts of one layer."""
 
@@ -30,7 +41,9 @@ class Conversion:
     def run(self, read: Callable[[Source], torch.Tensor]) -> dict[str, torch.Tensor]:
         from transformers.core_model_loading import revert_weight_conversion
 
-        outputs = revert_weight_conversion(self._model, {name: read(source) for name, source in self.inputs.items()})
+        inputs = {name: read(source) for name, source in self.inputs.items()}
+        with _Views():
+            outputs = revert_weight_conversion(self._model, inputs)
         return {self._prefix + name: tensor for name, tensor in outputs.items()}
 
 

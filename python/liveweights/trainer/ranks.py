@@ -13,6 +13,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 
 from liveweights.errors import LiveWeightsError, some
@@ -40,7 +41,7 @@ class Ranks:
     def __init__(self, timeout: float) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._timeout = timeout
-        self._store = dist.PrefixStore("liveweights", dist.distributed_c10d._get_default_store())
+        self._store = torch._C._distributed_c10d.PrefixStore("liveweights", dist.distributed_c10d._get_default_store())
         self._round = 0
         self._outcome: _Outcome | None = None
 

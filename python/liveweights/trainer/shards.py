@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 import sys
 from collections.abc import Hashable, Iterator
 from datetime import timedelta
@@ -13,7 +14,8 @@ import torch.distributed as dist
 from liveweights.core.tensors import Spec
 
 # Backends stage an all-gather in a buffer as large as its result, so a large tensor is gathered in parts.
-_GATHER_BYTES = 8 << 20
+_CPU_PART_BYTES = 1 << 20
+_DEVICE_PART_BYTES = 64 << 20
 
 
 class Held:
@@ -76,6 +78,7 @@ class _Zero3(Held):
 
     def __init__(self, parameter: Any) -> None:
         self._parameter = parameter
+        self._group: Any = parameter.ds_process_group or dist.group.WORLD
         self.local = parameter.ds_tensor
         self.spec = Spec(tuple(parameter.ds_shape), parameter.dtype)
         self.identity = id(parameter)
@@ -85,12 +88,12 @@ class _Zero3(Held):
     def read(self) -> torch.Tensor:
         parameter = self._parameter
         if self.copies:
-            return _concatenate(self.local, parameter.ds_tensor.ds_numel, self.spec, *self.groups(), parameter.device)
+            return _concatenate(self.local, parameter.ds_tensor.ds_numel, self.spec, self._group, parameter.device)
         with sys.modules["deepspeed"].zero.GatheredParameters([parameter]):
             return parameter.detach()  # type: ignore[no-any-return]
 
     def groups(self) -> list[dist.ProcessGroup]:
-        return [self._parameter.ds_process_group or dist.group.WORLD]
+        return [self._group]
 
     def memory(self) -> Hashable:
         return self.identity
@@ -124,7 +127,7 @@ class _Flat(Held):
         return slice(*(min(max(edge, 0), self.spec.numel) for edge in (first, first + self._share)))
 
     def read(self) -> torch.Tensor:
-        whole = torch.empty(self.spec.numel, dtype=self.spec.dtype, device=self._handle.device)
+        whole = _allocate(self.spec.numel, self.spec.dtype, self._handle.device)
         whole[self._span(self._rank)] = self.local
         for group in self.groups():
             for rank in range(self._owners):
@@ -173,15 +176,22 @@ def flat_parameters(handle: Any) -> Iterator[tuple[torch.nn.Module, str, Held]]:
         yield shared.module, shared.param_name, found[shared.prim_module, shared.prim_param_name]
 
 
+def _allocate(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if device.type != "cpu" or numel == 0:
+        return torch.empty(numel, dtype=dtype, device=device)
+    # What malloc is given back stays resident, and over a model's worth of tensors that adds up.
+    return torch.frombuffer(mmap.mmap(-1, numel * dtype.itemsize, flags=mmap.MAP_PRIVATE), dtype=dtype)
+
+
 def _concatenate(
     local: torch.Tensor, share: int, spec: Spec, group: dist.ProcessGroup, device: torch.device
 ) -> torch.Tensor:
     """Join the ranks' shards, which have `share` elements each, or fewer at the end of the tensor."""
     mine = local.detach().reshape(-1).view(torch.uint8)
-    whole = torch.empty(group.size(), share * spec.dtype.itemsize, dtype=torch.uint8, device=device)
+    whole = _allocate(group.size() * share, spec.dtype, device).view(group.size(), share).view(torch.uint8)
     row = whole[group.rank()]
     row[: len(mine)] = mine
-    step = max(_GATHER_BYTES // group.size(), 1)
+    step = max((_CPU_PART_BYTES if device.type == "cpu" else _DEVICE_PART_BYTES) // group.size(), 1)
     for start in range(0, len(row), step):
         dist.all_gather(list(whole[:, start : start + step]), row[start : start + step], group=group)
     return whole.view(-1)[: spec.nbytes].view(spec.dtype).view(spec.shape)

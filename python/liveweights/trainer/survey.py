@@ -109,7 +109,7 @@ class Survey:
         return role.inner is not None
 
     def _collect(self, module: Any, prefix: str, found: dict[str, Source]) -> None:
-        flattened = self._flattened.get(module, ()) if self._flattened else ()
+        flattened = self._flattened.get(module, {})
         for name in flattened:
             found[prefix + name] = flattened[name]
         for name, parameter in module._parameters.items():
