@@ -12,9 +12,9 @@ import re
 from pathlib import Path
 
 import torch
+
 from liveweights.trainer.gather import gather
 from liveweights.transport.ring import SLOT_BYTES
-
 from tests.models import make_model
 from tests.trainer import wrappers
 from tests.trainer.ranks import Ranks

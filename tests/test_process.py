@@ -10,6 +10,7 @@ import time
 import httpx
 import psutil
 import pytest
+
 from liveweights.adapters.process import ServerProcess
 from liveweights.errors import ServerUnavailable
 

@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+
 from liveweights.errors import Conflict
 from liveweights.trainer import shards
 from liveweights.trainer.gather import gather
 from liveweights.trainer.survey import Replicated
-
 from tests.trainer.ranks import Ranks
 
 WHOLE = {str(index): torch.arange(2.0 * index).view(index, 2) for index in range(1, 5)}  # Some shards are empty.

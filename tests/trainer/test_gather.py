@@ -5,10 +5,10 @@ import sys
 
 import pytest
 import torch
+
 from liveweights.errors import UpdateRefused
 from liveweights.trainer.gather import gather
 from liveweights.trainer.survey import Replicated
-
 from tests.models import FAMILIES, make_model
 from tests.trainer.wrappers import assert_same, checkpointed, collect, gathered, saved
 

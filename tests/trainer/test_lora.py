@@ -5,9 +5,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from liveweights.errors import UpdateRefused
 from liveweights.trainer import lora
-
 from tests.models import make_model
 from tests.trainer.wrappers import TOKENS, assert_same, gathered, nudge, saved, with_lora
 

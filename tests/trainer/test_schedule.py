@@ -1,11 +1,11 @@
 import pytest
 import torch
+from transformers import Trainer, TrainingArguments
+
 from liveweights.adapters.callback import PublishCallback
 from liveweights.errors import ServerUnavailable
 from liveweights.trainer.gather import gather
 from liveweights.trainer.schedule import Schedule
-from transformers import Trainer, TrainingArguments
-
 from tests.models import make_model
 from tests.trainer.wrappers import TOKENS, assert_same, collect, gathered, saved, with_lora
 

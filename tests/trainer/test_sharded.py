@@ -7,12 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from liveweights.errors import UpdateRefused
-from liveweights.trainer import shards
-from liveweights.trainer.schedule import Schedule
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, ShardingStrategy
 
+from liveweights.errors import UpdateRefused
+from liveweights.trainer import shards
+from liveweights.trainer.schedule import Schedule
 from tests.models import make_model
 from tests.trainer import wrappers
 from tests.trainer.ranks import Ranks

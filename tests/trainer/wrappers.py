@@ -7,14 +7,15 @@ import tempfile
 
 import torch
 import torch.distributed as dist
-from liveweights.core.tensors import Spec
-from liveweights.trainer.gather import gather
-from liveweights.transport.disk import Checkpoint
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from liveweights.core.tensors import Spec
+from liveweights.trainer.gather import gather
+from liveweights.transport.disk import Checkpoint
 
 TOKENS = torch.arange(3, 27).view(2, 12)
 

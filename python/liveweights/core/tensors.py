@@ -1,7 +1,9 @@
 """The words that every layer uses for tensors."""
 
+import ctypes
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -42,6 +44,10 @@ class Piece(NamedTuple):
     def whole(cls, name: str, tensor: torch.Tensor) -> "Piece":
         return cls(name, tuple(tensor.shape), 0, tensor.detach().contiguous().view(-1))
 
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.data.dtype)
+
 
 class Patch(NamedTuple):
     """The changes to a tensor, as `core.delta` encodes them."""
@@ -52,6 +58,31 @@ class Patch(NamedTuple):
 
 
 Bucket = list[Piece | Patch]
+
+
+@dataclass(kw_only=True)
+class Feed:
+    """What a transport gives. In a stream, a bucket's memory is valid only until the next is asked for."""
+
+    buckets: Iterable[Bucket]
+    specs: Mapping[str, Spec] | None = None
+    """Everything that will come, where that is known before it does."""
+    digest: str | None = None
+    """What the sender says that the model will be. Set by the time that `buckets` ends."""
+
+
+def buckets_of(tensors: NamedTensors, nbytes: int = 16 << 20) -> Iterator[Bucket]:
+    """Group tensors that stay valid, such as a file's."""
+    bucket: Bucket = []
+    size = 0
+    for name, tensor in tensors:
+        bucket.append(Piece.whole(name, tensor))
+        size += tensor.nbytes
+        if size >= nbytes:
+            yield bucket
+            bucket, size = [], 0
+    if bucket:
+        yield bucket
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -65,5 +96,18 @@ def parse_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Between contiguous tensors, casting if need be. On a CPU, memmove is a third faster than torch."""
+    if target.is_cpu and source.is_cpu and target.dtype == source.dtype and target.shape == source.shape:
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
+    else:
+        target.copy_(source)
+
+
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def as_tensor(data: torch.Tensor, spec: Spec) -> torch.Tensor:
+    """View bytes as a tensor. Packed after an odd number of narrower elements, they are copied to align them."""
+    return (data.clone() if data.storage_offset() % spec.dtype.itemsize else data).view(spec.dtype).view(spec.shape)

@@ -22,7 +22,7 @@ class Checkpoint:
 
     def __init__(self, path: str | os.PathLike[str], revision: str | None = None) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        for file in _weight_files(_locate(os.fspath(path), revision)):
+        for file in _weight_files(locate(os.fspath(path), revision)):
             tensors = _map(file)
             if twice := tensors.keys() & self.tensors.keys():
                 raise UpdateRefused(f"{file}: another file in the folder also holds {some(sorted(twice))}.", "file")
@@ -36,7 +36,7 @@ class Checkpoint:
         return iter(self.tensors.items())
 
 
-def _locate(path: str, revision: str | None) -> Path:
+def locate(path: str, revision: str | None = None) -> Path:
     local = Path(path).expanduser()
     if path and local.exists():
         return local

@@ -1,0 +1,130 @@
+"""The tensors that a model takes, and the check of names, shapes and dtypes against them."""
+
+import difflib
+import functools
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import msgspec
+import torch
+import xxhash
+
+from liveweights.core.tensors import Spec, dtype_name, parse_dtype
+from liveweights.errors import UpdateRefused, some
+from liveweights.protocol import MAX_NAME, MAX_TENSORS, ManifestInfo
+
+logger = logging.getLogger(__name__)
+
+# SGLang's fused modules, and the checkpoint's modules that each stacks along its first axis.
+FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    specs: Mapping[str, Spec]
+    """Whole checkpoint shapes, with the dtype that is served."""
+    optional: frozenset[str] = frozenset()
+    ignored: frozenset[str] = frozenset()
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    strict: bool = True
+
+    @functools.cached_property
+    def required(self) -> frozenset[str]:
+        return frozenset(self.specs) - self.optional
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_64_hexdigest(msgspec.json.encode(self.to_wire()))
+
+    def parts(self, name: str) -> list[str]:
+        """The manifest's names that `name` stands for, in the order of their elements. None for an unknown name."""
+        name = self.aliases.get(name, name)
+        if name in self.specs:
+            return [name]
+        for fused, modules in FUSED.items():
+            parts = [name.replace(f".{fused}.", f".{module}.") for module in modules]
+            if all(part in self.specs and self.specs[part].shape for part in parts):
+                return parts
+        return []
+
+    def spec(self, name: str) -> Spec | None:
+        """What is expected under `name`, be it an alias or a fused name."""
+        specs = [self.specs[part] for part in self.parts(name)]
+        if len(specs) > 1:
+            return Spec((sum(spec.shape[0] for spec in specs), *specs[0].shape[1:]), specs[0].dtype)
+        return specs[0] if specs else None
+
+    def split(self, name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+        """A checked tensor under the manifest's own names."""
+        parts = self.parts(name)
+        if len(parts) < 2:
+            return [(part, tensor) for part in parts]
+        return list(zip(parts, tensor.split([self.specs[part].shape[0] for part in parts]), strict=True))
+
+    def check(self, specs: Mapping[str, Spec]) -> None:
+        """Refuse unknown names, other shapes, and dtypes that cannot be cast without changing their meaning."""
+        if len(specs) > MAX_TENSORS:
+            raise UpdateRefused(f"{len(specs)} tensors are more than the limit of {MAX_TENSORS}.", "limit")
+        unknown = []
+        for name, got in specs.items():
+            if len(name) > MAX_NAME:
+                raise UpdateRefused(f"{name[:80]}...: a name has at most {MAX_NAME} characters.", "limit")
+            if (expected := self.spec(name)) is None:
+                if name not in self.ignored:
+                    unknown.append(name)
+            elif got.shape != expected.shape:
+                raise UpdateRefused(f"{name}: expected shape {expected.shape}, got {got.shape}.", "shape")
+            elif got.dtype != expected.dtype and not (_is_plain_float(got) and _is_plain_float(expected)):
+                wanted, sent = dtype_name(expected.dtype), dtype_name(got.dtype)
+                raise UpdateRefused(f"{name}: expected dtype {wanted}, got {sent}.", "dtype")
+        if unknown:
+            hints = [f"{name} (nearest: {self._nearest(name)})" for name in unknown[:3]]
+            self._object(f"Not in the model: {some([*hints, *unknown[3:]])}.", "name")
+
+    def check_complete(self, names: Collection[str]) -> None:
+        if missing := self.required.difference(part for name in names for part in self.parts(name)):
+            self._object(
+                f"{len(missing)} of {len(self.required)} tensors are missing: {some(sorted(missing))}. "
+                "Send them all, or say that the update is partial.",
+                "incomplete",
+            )
+
+    def _object(self, message: str, kind: str) -> None:
+        if self.strict:
+            raise UpdateRefused(message, kind)
+        logger.warning(message)
+
+    def _nearest(self, name: str) -> str:
+        # difflib is quadratic, so it only sees the few names that share the most components.
+        words = set(name.split("."))
+        likely = sorted(self.specs, key=lambda known: len(words.symmetric_difference(known.split("."))))[:20]
+        return next(iter(difflib.get_close_matches(name, likely, n=1, cutoff=0)), "none")
+
+    def to_wire(self) -> ManifestInfo:
+        return ManifestInfo(
+            tensors={name: (spec.shape, dtype_name(spec.dtype)) for name, spec in self.specs.items()},
+            optional=sorted(self.optional),
+            ignored=sorted(self.ignored),
+            aliases=dict(self.aliases),
+            strict=self.strict,
+        )
+
+    @classmethod
+    def from_wire(cls, info: ManifestInfo) -> "Manifest":
+        return cls(
+            specs={name: Spec(shape, parse_dtype(dtype)) for name, (shape, dtype) in info.tensors.items()},
+            optional=frozenset(info.optional),
+            ignored=frozenset(info.ignored),
+            aliases=info.aliases,
+            strict=info.strict,
+        )
+
+
+def _is_plain_float(spec: Spec) -> bool:
+    """An 8-bit float means something only beside its scale, so it is never cast to or from."""
+    return spec.dtype.is_floating_point and spec.dtype.itemsize > 1

@@ -1,0 +1,33 @@
+"""Host memory by the page: huge pages for speed, and giving pages back while their addresses stay."""
+
+import ctypes
+import mmap
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import UntypedStorage
+
+_libc = ctypes.CDLL(None)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def allocate(sizes: Sequence[int]) -> list[UntypedStorage]:
+    """Separate storages out of one mapping, so that small ones get huge pages too."""
+    padded = [-(-size // 64) * 64 for size in sizes]
+    arena = mmap.mmap(-1, max(sum(padded), 1), flags=mmap.MAP_PRIVATE)
+    _libc.madvise(torch.frombuffer(arena, dtype=torch.uint8).data_ptr(), len(arena), mmap.MADV_HUGEPAGE)
+    storages, offset = [], 0
+    for size, room in zip(sizes, padded, strict=True):
+        storages.append(torch.frombuffer(arena, dtype=torch.uint8, count=size, offset=offset).untyped_storage())
+        offset += room
+    return storages
+
+
+def give_back(storages: Iterable[UntypedStorage]) -> None:
+    """Return the whole pages inside each storage to the system. They read as zeros afterwards."""
+    for storage in storages:
+        start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        stop = (storage.data_ptr() + storage.nbytes()) // mmap.PAGESIZE * mmap.PAGESIZE
+        if stop > start:
+            _libc.madvise(start, stop - start, mmap.MADV_DONTNEED)
+            _libc.madvise(start, stop - start, mmap.MADV_HUGEPAGE)

@@ -1,0 +1,144 @@
+"""The copy plan: where each checkpoint tensor lies in this rank's fused, sharded storage."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import UntypedStorage
+
+from liveweights.core import delta
+from liveweights.core.digest import MODULUS, Job, Region, scan
+from liveweights.core.tensors import Patch, Piece, Spec, as_bytes
+
+Image = Callable[[UntypedStorage], UntypedStorage]
+"""Maps a live storage to the one to use in its place."""
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def live(storage: UntypedStorage) -> UntypedStorage:
+    return storage
+
+
+class Span(NamedTuple):
+    storage: UntypedStorage
+    start: int
+    stop: int
+
+    @classmethod
+    def whole(cls, storage: UntypedStorage) -> "Span":
+        return cls(storage, 0, storage.nbytes())
+
+    def view(self, image: Image = live) -> torch.Tensor:
+        return as_bytes(image(self.storage))[self.start : self.stop]
+
+
+class Block(NamedTuple):
+    region: Region
+    storage: UntypedStorage
+    at: int
+    copies: int = 1
+    """For the first block of a region, how many there are on all ranks. For the others, 0."""
+
+    @property
+    def span(self) -> Span:
+        return Span(self.storage, self.at, self.at + self.region.nbytes)
+
+
+class Share(NamedTuple):
+    """A rank's part of a digest. Over all ranks, `skew` adds up to zero when replicated elements are equal."""
+
+    digest: int = 0
+    skew: int = 0
+
+    @classmethod
+    def of(cls, block: Block, digest: int) -> "Share":
+        return cls(digest if block.copies else 0, (1 - block.copies) * digest)
+
+    @classmethod
+    def sum(cls, shares: Iterable["Share"]) -> "Share":
+        return cls(*(sum(column) % MODULUS for column in zip(*shares, strict=True)))
+
+
+@dataclass(frozen=True)
+class Plan:
+    specs: Mapping[str, Spec]
+    blocks: Mapping[str, Sequence[Block]]
+    """Only for tensors that the ranks together hold whole and unchanged. Empty for one that other ranks hold."""
+
+    @functools.cached_property
+    def contents(self) -> dict[UntypedStorage, list[tuple[str, Span]]]:
+        contents = defaultdict(list)
+        for name, blocks in self.blocks.items():
+            for block in blocks:
+                contents[block.storage].append((name, block.span))
+        return dict(contents)
+
+    @functools.cached_property
+    def elsewhere(self) -> frozenset[str]:
+        return frozenset(name for name, blocks in self.blocks.items() if not blocks)
+
+    def gaps(self, storage: UntypedStorage, but: frozenset[str] = frozenset()) -> list[Span]:
+        """The bytes that no tensor fills, such as padding, and those of the tensors in `but`."""
+        gaps, at = [], 0
+        filled = sorted(span[1:] for name, span in self.contents.get(storage, ()) if name not in but)
+        for start, stop in [*filled, (storage.nbytes(), 0)]:
+            if start > at:
+                gaps.append(Span(storage, at, start))
+            at = max(at, stop)
+        return gaps
+
+    def jobs(self, name: str, image: Image, source: Piece | None = None) -> list[Job]:
+        dtype = self.specs[name].dtype
+        return [Job(name, dtype, block.region, image(block.storage), block.at, source) for block in self.blocks[name]]
+
+    def shares(self, names: Iterable[str], digests: Iterable[int]) -> list[Share]:
+        """Add up, for each name, the digests of its `jobs`."""
+        results = iter(digests)
+        return [Share.sum([Share.of(block, next(results)) for block in self.blocks[name]]) for name in names]
+
+    def read(self, names: Sequence[str]) -> list[Share]:
+        scans = scan([job for name in names for job in self.jobs(name, live)])
+        return self.shares(names, (result.digest for result in scans))
+
+    def fetch(self, name: str) -> torch.Tensor:
+        """The bytes of the whole tensor, with zeros for what other ranks answer for."""
+        whole = torch.zeros(self.specs[name].nbytes, dtype=torch.uint8)
+        for block in self.blocks[name]:
+            if block.copies:
+                offset, stride, rows, run = block.region
+                whole.as_strided((rows, run), (stride, 1), offset).copy_(block.span.view().view(rows, run))
+        return whole
+
+    def patch(self, patch: Patch, image: Image) -> None:
+        indices, steps = delta.decode(patch.blob, patch.spec)
+        size = patch.spec.dtype.itemsize
+        for block in self.blocks[patch.name]:
+            offset, stride, run = block.region.offset // size, block.region.stride // size, block.region.run // size
+            low, high = np.searchsorted(indices, (offset, offset + block.region.rows * stride))
+            places, mine = indices[low:high] - offset, steps[low:high]
+            if run != stride:
+                rows, columns = np.divmod(places, stride)
+                places, mine = (rows * run + columns)[columns < run], mine[columns < run]
+            held = block.span.view(image).view(_SIGNED[size])
+            values = torch.from_numpy(mine.view(f"i{size}"))
+            held.index_add_(0, torch.from_numpy(places).to(held.device), values.to(held.device))
+
+
+def share_out(
+    specs: Mapping[str, Spec], mine: Mapping[str, list[Block]], regions: Sequence[Mapping[str, list[Region]]], rank: int
+) -> Plan:
+    """Make this rank's plan, given every rank's regions, so that each element counts once in a digest."""
+    blocks = {}
+    for name, spec in specs.items():
+        copies = Counter(region for theirs in regions for region in theirs.get(name, ()))
+        if sum(region.nbytes for region in copies) != spec.nbytes:
+            continue
+        for theirs in regions[:rank]:
+            for region in theirs.get(name, ()):
+                copies.pop(region, None)
+        blocks[name] = [block._replace(copies=copies.pop(block.region, 0)) for block in mine.get(name, ())]
+    return Plan(specs, blocks)

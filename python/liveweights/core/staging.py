@@ -1,0 +1,207 @@
+"""The ways to stage: by the copy plan or the loader into the shadow, or in place.
+
+They run on a helper thread while generation goes on, but for `commit` and what they pass to `between_steps`.
+"""
+
+import abc
+from collections.abc import Callable, Iterable
+from typing import ClassVar
+
+import torch
+from torch import UntypedStorage
+
+from liveweights.core.intake import require_finite
+from liveweights.core.loading import Batches
+from liveweights.core.plan import Image, Share, Span
+from liveweights.core.served import Served
+from liveweights.core.shadow import Shadow
+from liveweights.core.tensors import NamedTensors, Patch, Piece, copy_into
+from liveweights.errors import UpdateRefused
+from liveweights.protocol import Method
+
+BetweenSteps = Callable[[Callable[[], None]], None]
+"""Runs a function on the scheduler's thread, and waits for it."""
+
+
+class Staging(abc.ABC):
+    method: ClassVar[Method]
+
+    def __init__(self, served: Served, shadow: Shadow, between_steps: BetweenSteps) -> None:
+        self.served, self.plan, self.shadow, self.between_steps = served, served.survey.plan, shadow, between_steps
+        self.wrote = False
+        """Whether the shadow, or in place the model, no longer holds what it did."""
+        self.touched: set[UntypedStorage] = set()
+        self.batches = Batches(served.survey.manifest, self._load, {})
+
+    def write(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            self.batches.add(piece)
+
+    def patch(self, patch: Patch) -> None:
+        raise UpdateRefused(f"{patch.name}: a delta needs a copy plan, and staging is by {self.method}.", "base")
+
+    @abc.abstractmethod
+    def open(self, storage: UntypedStorage) -> UntypedStorage:
+        """Where to write what is meant for `storage`. It holds the newest values of every tensor there."""
+
+    @abc.abstractmethod
+    def finish(self) -> Share | None:
+        """Complete what is staged, and return this rank's share of its digest."""
+
+    def commit(self) -> None:
+        self.shadow.exchange(self.touched)
+
+    def _load(self, tensors: NamedTensors) -> None:
+        self.between_steps(lambda: self.served.model.load(tensors))
+
+    def _image(self, storage: UntypedStorage) -> UntypedStorage:
+        return self.shadow(storage) if storage in self.touched else storage
+
+    def _read(self, names: Iterable[str]) -> Share:
+        names = list(names)
+        digests = require_finite([job for name in names for job in self.plan.jobs(name, self._image)])
+        return Share.sum(self.plan.shares(names, digests))
+
+    def _replay(self, pieces: list[Piece], image: Image) -> list[Share]:
+        digests = require_finite([job for piece in pieces for job in self.plan.jobs(piece.name, image, piece)])
+        return self.plan.shares((piece.name for piece in pieces), digests)
+
+    def _copy_live(self, spans: Iterable[Span]) -> None:
+        for span in spans:
+            copy_into(span.view(self.shadow), span.view())
+
+
+class ByPlan(Staging):
+    method = "plan"
+
+    def __init__(self, served: Served, shadow: Shadow, between_steps: BetweenSteps) -> None:
+        super().__init__(served, shadow, between_steps)
+        self._current: set[str] = set()
+        self._shares: dict[str, Share] = {}
+
+    def write(self, pieces: list[Piece]) -> None:
+        for piece, share in zip(pieces, self._replay(pieces, self._touch), strict=True):
+            self._current.add(piece.name)
+            self._shares[piece.name] = Share.sum([self._shares[piece.name], share]) if piece.start else share
+
+    def patch(self, patch: Patch) -> None:
+        if patch.blob:
+            self._fill([patch.name])
+            self._shares.pop(patch.name, None)
+            self.plan.patch(patch, self.shadow)
+
+    def open(self, storage: UntypedStorage) -> UntypedStorage:
+        names = [name for name, _ in self.plan.contents.get(storage, ())]
+        self._fill(names)
+        for name in names:
+            self._shares.pop(name, None)
+        return self._touch(storage)
+
+    def finish(self) -> Share:
+        # A tensor may lie in several storages, so filling one storage can touch the next.
+        while stale := {name for s in self.touched for name, _ in self.plan.contents.get(s, ())} - self._current:
+            self._fill(stale)
+        required = self.served.survey.manifest.required
+        known = (share for name, share in self._shares.items() if name in required)
+        return Share.sum([*known, self._read(required - self._shares.keys())])
+
+    def _touch(self, storage: UntypedStorage) -> UntypedStorage:
+        if storage not in self.touched:
+            if not self.wrote:
+                self.shadow.cover(self.served.survey.storages)
+                self.wrote = True
+            self.touched.add(storage)
+            self._copy_live(self.plan.gaps(storage))
+        return self.shadow(storage)
+
+    def _fill(self, names: Iterable[str]) -> None:
+        for name in set(names) - self._current:
+            for block in self.plan.blocks[name]:
+                self._touch(block.storage)
+                self._copy_live([block.span])
+            self._current.add(name)
+
+
+class ByLoader(Staging):
+    method = "loader"
+
+    def open(self, storage: UntypedStorage) -> UntypedStorage:
+        self.batches.flush()
+        self._start()
+        return self.shadow(storage)
+
+    def finish(self) -> Share | None:
+        self.batches.finish()
+        return self._read(self.served.survey.manifest.required) if self.served.readable else None
+
+    def _start(self) -> None:
+        """What the loader reads or leaves alone is not known, so the shadow starts as a copy of everything."""
+        if not self.wrote:
+            self.shadow.cover(self.served.survey.storages)
+            self.wrote = True
+            self.touched.update(self.served.survey.storages)
+            self._copy_live(map(Span.whole, self.touched))
+
+    def _load(self, tensors: NamedTensors) -> None:
+        def load_into_shadow() -> None:
+            self.shadow.swap(self.touched)
+            try:
+                self.served.model.load(tensors)
+            finally:
+                self.shadow.swap(self.touched)
+
+        self._start()
+        self.between_steps(load_into_shadow)
+
+
+class InPlace(Staging):
+    """Generation must be held throughout."""
+
+    method = "in_place"
+
+    def __init__(self, served: Served, shadow: Shadow, between_steps: BetweenSteps, *, repacks: bool = True) -> None:
+        """Without `repacks` this is one bucket of many, and the loader runs alone, as stock runs it."""
+        super().__init__(served, shadow, between_steps)
+        self._repacks = repacks and served.survey.method == "in_place"
+        self._unpacked = False
+        if not repacks:
+            self.batches.unpaired = served.unpaired
+
+    def write(self, pieces: list[Piece]) -> None:
+        """The caller has checked that the values are finite: here, finding out is too late."""
+        if self.served.survey.method == "plan" and self.served.survey.manifest.strict:
+            self._replay(pieces, self.open)
+        else:
+            super().write(pieces)
+
+    def open(self, storage: UntypedStorage) -> UntypedStorage:
+        self.batches.flush()
+        self.wrote = True
+        return storage
+
+    def run(self, write: Callable[[torch.nn.Module], None]) -> None:
+        """Let other code write to the model as it likes."""
+        self.batches.flush()
+        self.unpack()
+        self.wrote = True
+        self.between_steps(lambda: write(self.served.model.modules[0]))
+
+    def unpack(self) -> None:
+        if self._repacks and not self._unpacked:
+            self._unpacked = True
+            self.between_steps(self.served.model.unpack)
+
+    def pack(self) -> None:
+        if self._unpacked:
+            self._unpacked = False
+            self.between_steps(self.served.model.pack)
+
+    def finish(self) -> Share | None:
+        self.batches.finish()
+        self.pack()
+        return self.served.read()
+
+    def _load(self, tensors: NamedTensors) -> None:
+        self.unpack()
+        self.wrote = True
+        super()._load(tensors)

@@ -1,0 +1,63 @@
+"""`Publisher`'s operations as methods of `sglang.Engine`, each with an `async_` form."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import httpx
+from sglang.srt.managers.io_struct import CheckWeightsReqInput
+
+from liveweights import protocol
+from liveweights.server.routes import ROUTES, answer
+from liveweights.trainer.client import Server
+from liveweights.trainer.publisher import Publisher
+
+_PUBLISHER_METHODS = {
+    "publish_weights": Publisher.publish,
+    "verify_weights": Publisher.verify,
+    "rollback_weights": Publisher.rollback,
+    "weight_status": Publisher.status,
+    "pull_weight_version": Publisher.pull,
+    "sleep": Publisher.sleep,
+    "wake": Publisher.wake,
+}
+
+
+def add_methods(engine_class: type) -> None:
+    operations = {name: _through_publisher(method) for name, method in _PUBLISHER_METHODS.items()}
+    for name, operation in {**operations, "abort_weight_update": _abort, "check_weights": _check}.items():
+        setattr(engine_class, f"async_{name}", operation)
+        setattr(engine_class, name, _blocking(operation))
+
+
+def _blocking(operation: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda engine, *args, **kwargs: engine.loop.run_until_complete(operation(engine, *args, **kwargs))
+
+
+def _through_publisher(method: Callable[..., Any]) -> Callable[..., Any]:
+    async def operation(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        if "_publisher" not in vars(engine):
+            engine._publisher = _connect(engine.tokenizer_manager.liveweights, asyncio.get_running_loop())
+        return await asyncio.to_thread(method, engine._publisher, *args, **kwargs)
+
+    return operation
+
+
+def _connect(service: Any, loop: asyncio.AbstractEventLoop) -> Publisher:
+    """A publisher whose requests go straight to this process's service."""
+
+    def handle(request: httpx.Request) -> httpx.Response:
+        reply = asyncio.run_coroutine_threadsafe(answer(service, ROUTES[request.url.path], request.content), loop)
+        status_code, content = reply.result()
+        return httpx.Response(status_code, content=content)
+
+    return Publisher(Server("http://engine", transport=httpx.MockTransport(handle)), transport="shm")
+
+
+async def _abort(engine: Any) -> protocol.Done:
+    service = engine.tokenizer_manager.liveweights
+    return await service.attend(service.coordinator.abort(protocol.Abort()))  # type: ignore[no-any-return]
+
+
+async def _check(engine: Any, action: str = "checksum", **fields: Any) -> Any:
+    return await engine.tokenizer_manager.check_weights(CheckWeightsReqInput(action=action, **fields))

@@ -1,0 +1,203 @@
+"""Every hook into SGLang."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from sglang.srt.entrypoints import http_server
+from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.managers import io_struct
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_parallel
+from sglang.srt.utils.auth import AuthLevel, auth_level
+from sglang.srt.utils.weight_versions import compute_weight_version_spans
+from sglang.utils import TypeBasedDispatcher
+
+from liveweights.errors import LiveWeightsError
+from liveweights.server import engine, ops, stock, web
+from liveweights.server.assembly import build_manager
+from liveweights.server.dropped import dropped_routes
+from liveweights.server.link import TokenizerLink
+from liveweights.server.metrics import Collector
+from liveweights.server.routes import ROUTES
+from liveweights.server.service import Service
+from liveweights.server.settings import Settings
+from liveweights.server.support import check_mode
+from liveweights.server.wire import LiveWeightsReqInput, LiveWeightsReqOutput
+
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+_TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+_HTTP = "sglang.srt.entrypoints.http_server"
+_ENGINE = "sglang.srt.entrypoints.engine.Engine"
+# The longest that a new request waits while an idle scheduler is waiting for a helper thread.
+_IDLE_SECONDS = 0.005
+
+_hooks: list[tuple[str, Callable[..., Any], Any]] = []
+
+
+def install() -> None:
+    Settings.from_environment()
+    io_struct.hook_custom_types(LiveWeightsReqInput, LiveWeightsReqOutput)
+    engine.add_methods(Engine)
+    replacements = [(f"{_TOKENIZER}.{name}", method, HookType.REPLACE) for name, method in stock.METHODS.items()]
+    for target, hook, kind in (*_hooks, *replacements):
+        HookRegistry.register(target, hook, kind)
+    HookRegistry.apply_hooks()
+    # SGLang only logs a hook whose target is gone.
+    if missing := [target for target, _, _ in (*_hooks, *replacements) if target not in HookRegistry._patched]:
+        raise LiveWeightsError(f"this SGLang has no {', '.join(missing)}.")
+
+
+def _hook(target: str, kind: Any) -> Callable[[Callable[..., Any]], None]:
+    return lambda function: _hooks.append((target, function, kind))
+
+
+@_hook("sglang.srt.server_args.ServerArgs.check_server_args", HookType.AFTER)
+def _refuse_unsupported_modes(_: None, arguments: Any) -> None:
+    check_mode(arguments)
+
+
+# The scheduler.
+
+
+@_hook(f"{_SCHEDULER}.init_weight_updater", HookType.REPLACE)
+def _build_manager(scheduler: Any) -> None:
+    scheduler.weight_updater = build_manager(scheduler)
+
+
+@_hook(f"{_SCHEDULER}.init_request_dispatcher", HookType.AFTER)
+def _take_requests(_: None, scheduler: Any) -> None:
+    def handle(request: LiveWeightsReqInput) -> None:
+        def reply(outcome: ops.Outcome) -> None:
+            scheduler.send_control_output(LiveWeightsReqOutput(rid=request.rid, outcome=outcome), request)
+
+        scheduler.weight_updater.submit(request.ops, reply)
+
+    scheduler._request_dispatcher += TypeBasedDispatcher([(LiveWeightsReqInput, handle)])
+
+
+@_hook(f"{_SCHEDULER}.ingest_requests", HookType.AROUND)
+def _between_steps(ingest: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every loop of the scheduler passes here once a step. While the weights must not be used, it stays here."""
+    manager = scheduler.weight_updater
+    while True:
+        requests = ingest(scheduler, *args, **kwargs)
+        if manager.tasks.pending:
+            is_stopped = manager.writing or manager.unavailable or scheduler._engine_paused
+            manager.tasks.tick(_IDLE_SECONDS if is_stopped or scheduler.is_fully_idle() else 0.0)
+        is_held = manager.writing or manager.unavailable
+        if is_held or scheduler._engine_paused:
+            scheduler.maybe_sleep_on_idle()
+        if not is_held or scheduler.gracefully_exit:
+            return requests
+        # The watchdog ends a scheduler that has a batch and runs no step.
+        scheduler.cur_batch_for_debug = None
+
+
+@_hook(f"{_SCHEDULER}.maybe_sleep_on_idle", HookType.AROUND)
+def _stay_awake_for_helpers(sleep: Callable[[Any], None], scheduler: Any) -> None:
+    if not scheduler.weight_updater.tasks.pending:
+        sleep(scheduler)
+
+
+@_hook(f"{_SCHEDULER}._add_request_to_queue", HookType.BEFORE)
+def _fence_prefix(scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+    scheduler.weight_updater.generation.fence(req)
+
+
+@_hook(f"{_SCHEDULER}.process_batch_result", HookType.AFTER)
+def _change_label_after_old_results(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    scheduler.weight_updater.generation.results_processed()
+
+
+@_hook("sglang.srt.managers.scheduler_components.output_streamer._GenerationStreamAccumulator.accept", HookType.AFTER)
+def _label_stream_chunks(_: None, accumulator: Any, *, req: Any) -> None:
+    """Stock labels a chunk in the tokenizer manager, which hears of a commit before or after the tokens around it."""
+    if req.stream and accumulator.rids[-1:] == [req.rid] and accumulator.weight_versions[-1] is None:
+        accumulator.weight_versions[-1] = compute_weight_version_spans(
+            req.weight_version_events, accumulator.current_weight_version, len(req.output_ids)
+        )
+
+
+# The tokenizer manager.
+
+
+@_hook(f"{_TOKENIZER}.init_request_dispatcher", HookType.AFTER)
+def _build_service(_: None, tokenizer: Any) -> None:
+    link = TokenizerLink(tokenizer)
+    tokenizer.liveweights = Service(link, Settings.from_environment())
+    tokenizer.model_update_lock = tokenizer.liveweights.replicas.gate
+    tokenizer._result_dispatcher += TypeBasedDispatcher([(LiveWeightsReqOutput, link.receive)])
+
+
+@_hook(f"{_TOKENIZER}.pause_generation", HookType.AROUND)
+async def _abort_even_when_stopped(pause: Callable[..., Awaitable[None]], tokenizer: Any, obj: Any) -> None:
+    """Stock waits for aborted requests to end, which they never do in a scheduler that is already paused."""
+    replicas = tokenizer.liveweights.replicas
+    pausing = asyncio.ensure_future(pause(tokenizer, obj))
+    while obj.mode == "abort" and (await asyncio.wait([pausing], timeout=0.5))[1]:
+        await replicas.call(ops.Evict())
+    await pausing
+
+
+@_hook(f"{_ENGINE}._serialize_tensors_per_rank", HookType.AROUND)
+def _serialize_for_every_replica(
+    serialize: Callable[..., list[bytes]], engine: Any, tensors: Any, load_format: Any
+) -> list[bytes]:
+    """A handle to CPU memory opens only once."""
+    copies = 1 if load_format == "flattened_bucket" else get_parallel().dp_size
+    return [payload for _ in range(copies) for payload in serialize(engine, tensors, load_format)]
+
+
+# The HTTP server.
+
+
+@_hook(f"{_HTTP}._setup_and_run_http_server", HookType.BEFORE)
+def _add_routes(server_args: Any, tokenizer_manager: Any, *args: Any, **kwargs: Any) -> None:
+    if tokenizer_manager is None:  # Not the first node of a server.
+        return
+    app, service = http_server.app, tokenizer_manager.liveweights
+    web.add_routes(app, service, ROUTES | dropped_routes(tokenizer_manager), auth_level(AuthLevel.ADMIN_OPTIONAL))
+    app.add_middleware(web.Availability, service=service)
+    lifespan = app.router.lifespan_context
+
+    @contextlib.asynccontextmanager
+    async def with_service(app: Any) -> AsyncIterator[None]:
+        await service.replicas.state()
+        store = service.replicas.settings.follow
+        following = asyncio.create_task(service.follower.follow(store)) if store else None
+        async with lifespan(app):
+            yield
+        if following:
+            following.cancel()
+
+    app.router.lifespan_context = with_service
+
+
+@_hook(f"{_HTTP}._wait_and_warmup", HookType.BEFORE)
+def _be_level_before_ready(*args: Any, **kwargs: Any) -> None:
+    service = http_server.get_global_state().tokenizer_manager.liveweights
+    settings = service.replicas.settings
+    if settings.follow and not service.follower.level.wait(settings.operation_timeout):
+        raise LiveWeightsError(f"Never got to the newest version of {settings.follow}, so the server stays unready.")
+
+
+@_hook("sglang.srt.utils.common.add_prometheus_middleware", HookType.AROUND)
+def _add_metrics(add_route: Callable[[Any], None], app: Any) -> None:
+    """SGLang keeps its registry in a local variable, and shows it only to `make_asgi_app`."""
+    import prometheus_client
+
+    make_app = prometheus_client.make_asgi_app
+
+    def make_app_with_ours(registry: Any) -> Any:
+        if state := http_server.get_global_state():
+            service = state.tokenizer_manager.liveweights
+            registry.register(Collector(service.coordinator.metrics, service.known_status))
+        return make_app(registry)
+
+    prometheus_client.make_asgi_app = make_app_with_ours  # type: ignore[assignment]
+    try:
+        add_route(app)
+    finally:
+        prometheus_client.make_asgi_app = make_app

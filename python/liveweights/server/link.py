@@ -1,0 +1,59 @@
+"""Calls from SGLang's tokenizer manager to the schedulers, matched to their replies by id."""
+
+import asyncio
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from sglang.srt.runtime_context import get_device, get_parallel
+
+from liveweights.server.ops import AnyOp, Outcome
+from liveweights.server.wire import LiveWeightsReqInput, LiveWeightsReqOutput
+
+
+class TokenizerLink:
+    """Unlike SGLang's communicators, it keeps many calls in flight, and a late reply reaches nobody."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        parallel = get_parallel()
+        self.count: int = parallel.num_dp_ranks
+        self.tp_size: int = parallel.tp_size
+        self.dp_size: int = parallel.dp_size
+        self.single_host: bool = parallel.nnodes == 1
+        self.device: str = get_device().device
+        self._tokenizer = tokenizer
+        self._calls: dict[str, asyncio.Queue[Outcome]] = {}
+
+    @property
+    def paused(self) -> bool:
+        return bool(self._tokenizer.is_pause)
+
+    @property
+    def origin(self) -> tuple[str, str]:
+        return self._tokenizer.model_path, self._tokenizer.config_value("load_format")
+
+    async def call(self, requested: Sequence[AnyOp]) -> list[Outcome]:
+        self._tokenizer.auto_create_handle_loop()
+        id = uuid.uuid4().hex
+        replies = self._calls[id] = asyncio.Queue()
+        try:
+            self._tokenizer._dispatch_to_scheduler(LiveWeightsReqInput(rid=id, ops=list(requested)))
+            return [await replies.get() for _ in range(self.count)]
+        finally:
+            del self._calls[id]
+
+    def receive(self, reply: LiveWeightsReqOutput) -> None:
+        if reply.rid in self._calls:
+            self._calls[reply.rid].put_nowait(reply.outcome)
+
+    def abort_all(self) -> None:
+        self._tokenizer.abort_request(abort_all=True)
+
+    def switched(self, version: str | None, origin: tuple[str, str] | None) -> None:
+        tokenizer = self._tokenizer
+        if version != tokenizer.config_value("weight_version"):
+            tokenizer._update_weight_version_if_provided(version)
+        if origin:
+            tokenizer._update_model_path_info(*origin)
+        if tokenizer.mm_processor is not None:
+            tokenizer.mm_processor.clear_preprocess_cache()

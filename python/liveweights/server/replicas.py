@@ -1,0 +1,97 @@
+"""The tokenizer manager's view of its schedulers: calls to them all, their merged state, and their gate."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Protocol
+
+from liveweights.core.memory import merge, why_unavailable
+from liveweights.errors import Conflict, ServerUnavailable, from_status
+from liveweights.protocol import InFlight, State
+from liveweights.server import ops
+from liveweights.server.gate import Gate
+from liveweights.server.ops import Outcome
+from liveweights.server.settings import Settings
+
+
+class Link(Protocol):
+    """SGLang's tokenizer manager."""
+
+    count: int
+    """How many answer a call."""
+    device: str
+    tp_size: int
+    dp_size: int
+    single_host: bool
+
+    @property
+    def paused(self) -> bool: ...
+
+    @property
+    def origin(self) -> tuple[str, str]:
+        """The model path and load format that the server reports."""
+
+    async def call(self, requested: Sequence[ops.AnyOp]) -> list[Outcome]: ...
+
+    def abort_all(self) -> None: ...
+
+    def switched(self, version: str | None, origin: tuple[str, str] | None) -> None: ...
+
+
+class Replicas:
+    def __init__(self, link: Link, settings: Settings) -> None:
+        self.link, self.settings = link, settings
+        self.gate = Gate(lambda: self.unavailable)
+        self.turn = asyncio.Lock()
+        """Whatever reads or writes weights takes its turn here."""
+        self.known: State | None = None
+        self.releasing = False
+        self._unavailable: str | None = None
+
+    @property
+    def unavailable(self) -> str | None:
+        return "Memory is being released." if self.releasing else self._unavailable
+
+    async def state(self) -> State:
+        """Every change comes with a reply, so only the first look needs a call."""
+        if self.known is None:
+            await self.call()
+        assert self.known is not None
+        return self.known
+
+    async def call(self, *requested: ops.AnyOp) -> list[Outcome]:
+        """Raises the first failure of any replica."""
+        try:
+            outcomes = await asyncio.wait_for(self.link.call(requested), self.settings.operation_timeout)
+        except TimeoutError:
+            raise ServerUnavailable(f"No scheduler answered in {self.settings.operation_timeout:g} seconds.") from None
+        self.known = merge([outcome.state for outcome in outcomes if outcome.state])
+        self._unavailable = why_unavailable(self.known)
+        for outcome in outcomes:
+            if failure := outcome.failure:
+                raise from_status(failure.status_code, failure.message, failure.kind)
+        return outcomes
+
+    @contextlib.asynccontextmanager
+    async def quiet(
+        self, in_flight: InFlight, *, even_paused: bool, cancelled: Callable[[], object] = bool
+    ) -> AsyncIterator[None]:
+        """Let the running requests end as the policy says. Under a pause they cannot, and stock goes ahead."""
+        if in_flight in ("keep", "retract"):
+            yield
+            return
+
+        def stuck() -> bool:
+            # Again at each look, for the requests that were still being tokenized.
+            if in_flight == "abort":
+                self.link.abort_all()
+            return self.link.paused or self._unavailable is not None or bool(cancelled())
+
+        async with self.gate.drained(self.settings.drain_timeout, stuck):
+            if self.gate.running and in_flight == "abort":
+                await self.call(ops.Evict())
+            elif self.gate.running and self.link.paused and not even_paused:
+                raise Conflict(
+                    "Running requests cannot drain under a pause. Continue first, or use another in_flight.", "busy"
+                )
+            yield

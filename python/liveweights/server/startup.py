@@ -1,0 +1,78 @@
+"""The manifest of a runner, from the checkpoint that it started on."""
+
+import logging
+import os
+import re
+from typing import Any
+
+import torch
+import transformers
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.model_loader.loader import DefaultModelLoader
+from transformers.core_model_loading import revert_weight_conversion
+
+from liveweights.core.manifest import Manifest
+from liveweights.core.tensors import Spec
+from liveweights.transport.disk import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+_HEAD = "lm_head.weight"
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "tok_embeddings.weight")
+
+
+def load_format(runner: Any) -> str:
+    return str(getattr(runner.load_config.load_format, "value", runner.load_config.load_format))
+
+
+def startup_manifest(runner: Any, strict: bool) -> Manifest:
+    specs = _from_files(runner) or _from_config(runner)
+    if not specs:
+        logger.warning("liveweights has no manifest for this model, so it cannot check names or completeness.")
+    aliases = {}
+    embeddings = [name for name in specs if name.endswith(_EMBEDDINGS)]
+    if getattr(runner.model_config.hf_text_config, "tie_word_embeddings", False) and embeddings:
+        aliases[_HEAD] = min(embeddings, key=len)
+        specs.pop(_HEAD, None)
+    return Manifest(specs=specs, aliases=aliases, strict=strict and bool(specs))
+
+
+def likely_unused(manifest: Manifest, runner: Any) -> frozenset[str]:
+    """Where the loader cannot be traced: what checkpoints are known to hold beyond the model, such as MTP layers."""
+    layers = runner.model_config.hf_text_config.num_hidden_layers
+
+    def is_extra(name: str) -> bool:
+        layer = re.match(r"model\.layers\.(\d+)\.", name)
+        return name.startswith("mtp.") or "rotary_emb." in name or (layer is not None and int(layer[1]) >= layers)
+
+    return frozenset(filter(is_extra, manifest.specs))
+
+
+def _from_files(runner: Any) -> dict[str, Spec]:
+    config = runner.model_config
+    # These hold no weights or rank-local ones, and a dummy load must download nothing.
+    if load_format(runner) in ("sharded_state", "remote", "remote_instance", "gguf") or (
+        load_format(runner) == "dummy" and not os.path.isdir(config.model_path)
+    ):
+        return {}
+    try:
+        loader = DefaultModelLoader(LoadConfig(download_dir=runner.load_config.download_dir))
+        return Checkpoint(loader._prepare_weights(config.model_path, config.revision, True)[0]).specs
+    except Exception as error:  # SGLang reads more formats and places than a manifest can be taken from.
+        logger.info("No manifest in the files of %s: %s", config.model_path, error)
+        return {}
+
+
+def _from_config(runner: Any) -> dict[str, Spec]:
+    """What `save_pretrained` would write for this configuration."""
+    config = runner.model_config
+    try:
+        plain = transformers.AutoConfig.from_pretrained(
+            config.model_path, revision=config.revision, trust_remote_code=False
+        )
+        with torch.device("meta"):
+            model = getattr(transformers, plain.architectures[0])(plain).to(config.dtype)
+        return {name: Spec.of(tensor) for name, tensor in revert_weight_conversion(model, model.state_dict()).items()}
+    except Exception as error:  # Not every model of SGLang's is one of transformers'.
+        logger.info("No manifest from the configuration of %s: %s", config.model_path, error)
+        return {}

@@ -1,0 +1,186 @@
+"""Stock's methods of the tokenizer manager, with their fields and replies, over the one update path.
+
+The HTTP routes and `Engine` call these, and so does verl, in process.
+"""
+
+import functools
+import hashlib
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+from sglang.srt.utils import normalize_serialized_named_tensor_payloads
+
+from liveweights import protocol
+from liveweights.errors import LiveWeightsError, UpdateRefused
+from liveweights.protocol import DiskSource, Done, Role
+from liveweights.server import ops
+from liveweights.server.service import Service
+
+# These differ only in how they read the same files.
+_DISK_FORMATS = ("auto", "safetensors", "pt", "fastsafetensors", "instanttensor", "runai_streamer", "npcache")
+_ROLES: dict[str, Role | None] = {"all": None, "target": "target", "draft": "draft"}
+
+Handler = Callable[[Service, Any], Awaitable[Any]]
+METHODS: dict[str, Callable[..., Awaitable[Any]]] = {}
+"""By name, what takes the place of each stock method."""
+
+
+def _replaces(refused: Callable[[str], Any] | None = None) -> Callable[[Handler], Handler]:
+    """`refused` makes stock's reply out of an error's message. Without it, the error is raised."""
+
+    def register(handler: Handler) -> Handler:
+        @functools.wraps(handler)
+        async def method(tokenizer: Any, obj: Any, request: Any = None) -> Any:
+            service: Service = tokenizer.liveweights
+            try:
+                return await service.attend(handler(service, obj))
+            except LiveWeightsError as error:
+                if refused is None:
+                    raise
+                return refused(str(error))
+
+        METHODS[handler.__name__] = method
+        return handler
+
+    return register
+
+
+def _failed(message: str) -> tuple[bool, str]:
+    return False, message
+
+
+def _role(selector: str) -> Role | None:
+    if selector not in _ROLES:
+        raise UpdateRefused(f"Unknown selector {selector!r:.80}; expected one of {', '.join(_ROLES)}.")
+    return _ROLES[selector]
+
+
+async def _bucket(service: Service, obj: Any, source: ops.Source, **more: Any) -> tuple[bool, str]:
+    commit = ops.Commit(
+        version=obj.weight_version,
+        in_flight="abort" if getattr(obj, "abort_all_requests", False) else "drain",
+        flush=obj.flush_cache,
+        empty_cache=obj.torch_empty_cache,
+        **more,
+    )
+    await service.sessions.bucket(source, _role(getattr(obj, "selector", "all")), commit)
+    if service.coordinator.update and service.coordinator.update.session:
+        return True, "Staged until /end_weight_update."
+    labelled = "" if obj.weight_version is None else f" Weight version updated to {obj.weight_version}."
+    return True, f"The weights are updated.{labelled}"
+
+
+@_replaces(lambda message: (False, message, 0))
+async def update_weights_from_disk(service: Service, obj: Any) -> tuple[bool, str, Any]:
+    inherited = service.replicas.link.origin[1]
+    load_format = obj.load_format or (inherited if inherited in _DISK_FORMATS else "auto")
+    if load_format not in _DISK_FORMATS:
+        raise UpdateRefused(
+            f"Unknown load_format {load_format!r:.80}; expected one of {', '.join(_DISK_FORMATS)}.", "format"
+        )
+    source = _checked(DiskSource, type="disk", path=obj.model_path)
+    reply = await _bucket(
+        service, obj, source, origin=(obj.model_path, load_format), recapture=obj.recapture_cuda_graph
+    )
+    count = service.replicas.link.count
+    return *reply, 0 if count == 1 else [0] * count
+
+
+@_replaces(_failed)
+async def update_weights_from_distributed(service: Service, obj: Any) -> tuple[bool, str]:
+    dtypes, shapes = list(map(str, obj.dtypes)), list(map(list, obj.shapes))
+    return await _bucket(
+        service, obj, ops.BucketSource(obj.group_name, list(obj.names), dtypes, shapes, obj.load_format)
+    )
+
+
+@_replaces(_failed)
+async def update_weights_from_tensor(service: Service, obj: Any) -> tuple[bool, str]:
+    try:
+        payloads = normalize_serialized_named_tensor_payloads(obj.serialized_named_tensors)
+    except (ValueError, TypeError) as error:
+        raise UpdateRefused(f"serialized_named_tensors: expected bytes or base64 ({error}).", "payload") from error
+    return await _bucket(service, obj, ops.TensorSource(payloads, obj.load_format))
+
+
+@_replaces(_failed)
+async def update_weights_from_ipc(service: Service, obj: Any) -> tuple[bool, str]:
+    return await _bucket(service, obj, ops.IpcSource(obj.zmq_handles))
+
+
+@_replaces(_failed)
+async def begin_weight_update(service: Service, obj: Any) -> tuple[bool, str]:
+    await service.sessions.begin(_role(obj.selector) or "target")
+    return True, "Success"
+
+
+@_replaces(_failed)
+async def end_weight_update(service: Service, obj: Any) -> tuple[bool, str]:
+    await service.sessions.end()
+    return True, "Success"
+
+
+@_replaces()
+async def update_weight_version(service: Service, obj: Any) -> None:
+    await service.sessions.relabel(obj.new_version)
+
+
+@_replaces(_failed)
+async def init_weights_update_group(service: Service, obj: Any) -> tuple[bool, str]:
+    join = _checked(
+        protocol.Join,
+        group=obj.group_name,
+        address=obj.master_address,
+        port=obj.master_port,
+        rank_offset=obj.rank_offset,
+        world_size=obj.world_size,
+        backend=obj.backend,
+    )
+    return True, (await service.join(join, stock=True)).message
+
+
+@_replaces(_failed)
+async def destroy_weights_update_group(service: Service, obj: Any) -> tuple[bool, str]:
+    return True, (await service.leave(obj.group_name)).message
+
+
+@_replaces()
+async def get_weights_by_name(service: Service, obj: Any) -> Any:
+    values = [outcome.values for outcome in await service.read(ops.ReadTensor(obj.name, min(obj.truncate_size, 2**62)))]
+    if values[0] is None:
+        raise UpdateRefused(f"{obj.name!r:.300} is not a tensor that can be read from this model.", "name")
+    return values[0] if len(values) == 1 else values
+
+
+@_replaces(lambda message: (False, message, None, None))
+async def check_weights(service: Service, obj: Any) -> tuple[bool, str, list[Any] | None, str | None]:
+    _role(obj.selector)
+    outcomes = await service.read(ops.Check(obj.action, obj.allow_quant_error, obj.skip_tensor_list, obj.selector))
+    ranks = [rank for outcome in outcomes for rank in outcome.values or ()]
+    if not ranks:
+        return True, "Success.", None, None
+    return (
+        True,
+        "Success.",
+        ranks,
+        hashlib.sha256("".join(rank["per_gpu_checksum"] for rank in ranks).encode()).hexdigest(),
+    )
+
+
+@_replaces()
+async def release_memory_occupation(service: Service, obj: Any) -> Done:
+    return await service.sleep(protocol.Sleep(obj.tags))
+
+
+@_replaces()
+async def resume_memory_occupation(service: Service, obj: Any) -> Done:
+    return await service.wake(protocol.Wake(obj.tags))
+
+
+def _checked(message: type, **fields: Any) -> Any:
+    """A value that breaks our own limits would fail only in the scheduler's decoder, and end it."""
+    try:
+        return msgspec.convert(fields, message, strict=False)
+    except msgspec.ValidationError as error:
+        raise UpdateRefused(f"The request is malformed: {error}.") from error

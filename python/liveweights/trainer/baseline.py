@@ -1,0 +1,62 @@
+"""The publisher's copy of what it last sent, against which it finds the next changes."""
+
+from collections.abc import Iterator
+
+import torch
+
+from liveweights.core import delta, digest, pages
+from liveweights.core.manifest import Manifest
+from liveweights.core.tensors import NamedTensors, Patch, as_bytes, as_tensor
+from liveweights.errors import UpdateRefused
+from liveweights.transport.frames import Outgoing
+
+
+class Baseline:
+    """On the host, in the served dtypes. Its digest says whether a server holds the same, so it cannot go stale."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        specs = {name: spec for name, spec in manifest.specs.items() if spec.nbytes}
+        storages = pages.allocate([spec.nbytes for spec in specs.values()])
+        self._tensors = {
+            name: as_tensor(as_bytes(s), spec) for (name, spec), s in zip(specs.items(), storages, strict=True)
+        }
+        self._digests: dict[str, int] = {}
+        self._sent: list[str] = []
+
+    @property
+    def digest(self) -> str | None:
+        required = self.manifest.required
+        return digest.total(self._digests[name] for name in required) if required <= self._digests.keys() else None
+
+    def advance(self, tensors: NamedTensors, as_delta: bool) -> Iterator[Outgoing | Patch]:
+        """Take on the new values, and yield what carries a server from the old ones to them."""
+        sent_as: dict[str, str] = {}
+        self._sent = []
+        for name, tensor in tensors:
+            parts = self.manifest.split(name, tensor)
+            if not parts or not tensor.numel():
+                yield Outgoing(name, tensor, tensor.dtype)
+                continue
+            for part, values in parts:
+                before = self._digests.pop(part, None)
+                item = self._take(part, values, as_delta and part in self.manifest.required)
+                self._digests[part] = digest.tensor_digest(part, self._tensors[part])
+                if sent_as.setdefault(part, name) != name and before != self._digests[part]:
+                    raise UpdateRefused(
+                        f"{name} and {sent_as[part]} are tied in this model, but their values differ.", "tied"
+                    )
+                self._sent.append(part)
+                yield item
+
+    def whole(self) -> Iterator[Outgoing]:
+        """What `advance` last took, for a server that turned out to be on another base."""
+        return (Outgoing(name, self._tensors[name], self._tensors[name].dtype) for name in dict.fromkeys(self._sent))
+
+    def _take(self, name: str, values: torch.Tensor, as_delta: bool) -> Outgoing | Patch:
+        kept = self._tensors[name]
+        if not as_delta:
+            kept.copy_(values)
+        elif (blob := delta.encode(kept, values.to("cpu", kept.dtype).contiguous())) is not None:
+            return Patch(name, self.manifest.specs[name], blob)
+        return Outgoing(name, kept, kept.dtype)

@@ -1,0 +1,140 @@
+"""Broadcasts from rank 0 of a group: stock's bucket of a tensor a collective, and a `Publisher`'s stream of frames.
+
+Whatever is refused is still received to its end, so that the sender leaves its collective and the group stays usable.
+"""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from liveweights.core import pages
+from liveweights.core.tensors import Feed, Spec, as_bytes, as_tensor, buckets_of, parse_dtype
+from liveweights.errors import UpdateRefused
+from liveweights.protocol import MAX_BUCKET_BYTES, MAX_TENSORS
+from liveweights.transport.frames import MAX_HEADER_BYTES, Header, decode_header, unpack
+from liveweights.transport.groups import Group, GroupBroken
+
+SLOTS = 3
+SLOT_BYTES = {"cpu": 4 << 20, "cuda": 256 << 20}
+FORMATS = (None, "flattened_bucket")
+
+
+class StreamSender:
+    """One update to a group. A frame is two collectives: two lengths, then its bytes followed by its header."""
+
+    def __init__(self, group: Group, timeout: float) -> None:
+        self.bytes_sent = 0
+        self._group, self._timeout = group, timeout
+        self._under_way: collections.deque[list[dist.Work]] = collections.deque()
+        self._frames = 0
+
+    def slot(self) -> torch.Tensor:
+        self._settle(SLOTS - 1)
+        return _buffer(self._group, self._frames)[: SLOT_BYTES[self._group.device.type]]
+
+    def send(self, header: Header) -> None:
+        encoded = torch.frombuffer(bytearray(msgspec.msgpack.encode(header)), dtype=torch.uint8)
+        frame = _buffer(self._group, self._frames)[: header.nbytes + len(encoded)]
+        frame[header.nbytes :] = encoded
+        lengths = torch.tensor([header.nbytes, len(encoded)], device=frame.device)
+        with _collective():
+            self._under_way.append([self._group.broadcast(lengths), self._group.broadcast(frame)])
+        self._frames += 1
+        self.bytes_sent += lengths.nbytes + len(frame)
+        if header.last:
+            self._settle(0)
+
+    def _settle(self, down_to: int) -> None:
+        with _collective():
+            while len(self._under_way) > down_to:
+                for work in self._under_way.popleft():
+                    self._group.wait(work, self._timeout)
+
+
+@contextlib.contextmanager
+def receive_stream(group: Group, timeout: float) -> Iterator[Feed]:
+    frames = _frames(group, timeout)
+    try:
+        yield unpack(frame for frame in frames)
+    finally:
+        collections.deque(frames, maxlen=0)
+
+
+def _frames(group: Group, timeout: float) -> Iterator[tuple[Header, torch.Tensor]]:
+    """Each frame arrives while the one before it is staged."""
+    lengths = torch.zeros(2, dtype=torch.int64, device=group.device)
+    previous, count = None, 0
+    while True:
+        with _collective():
+            group.wait(group.broadcast(lengths), timeout)
+            nbytes, header_bytes = lengths.tolist()
+            frame = _buffer(group, count)[: nbytes + header_bytes]
+            work = group.broadcast(frame)
+        if previous:
+            yield previous
+        with _collective():
+            group.wait(work, timeout)
+            header = decode_header(frame[nbytes:].cpu().numpy().data)
+        previous, count = (header, frame), count + 1
+        if header.last:
+            yield previous
+            return
+
+
+def receive_bucket(
+    group: Group,
+    names: Sequence[str],
+    dtypes: Sequence[str],
+    shapes: Sequence[Sequence[int]],
+    load_format: str | None,
+    timeout: float,
+) -> Feed:
+    lengths = f"names, dtypes and shapes differ in length: {len(names)}, {len(dtypes)} and {len(shapes)}."
+    # Without the sizes there is no way to take the sender's bytes, and only closing the group sets it free.
+    with _collective():
+        if len(dtypes) != len(shapes):
+            raise UpdateRefused(lengths)
+        if load_format not in FORMATS:
+            raise UpdateRefused(f"Unknown load_format {load_format!r}; expected none or 'flattened_bucket'.")
+        specs = [Spec(tuple(shape), parse_dtype(dtype)) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        if any(length < 0 for spec in specs for length in spec.shape):
+            raise UpdateRefused("shapes holds a negative length.")
+        if len(specs) > MAX_TENSORS or sum(spec.nbytes for spec in specs) > MAX_BUCKET_BYTES:
+            raise UpdateRefused(f"A bucket has at most {MAX_TENSORS} tensors and {MAX_BUCKET_BYTES} bytes.")
+        sizes = [spec.nbytes for spec in specs]
+        memory = _allocate(sum(sizes), group.device)
+        parts = memory.split(sizes) if sizes else ()
+        for work in [group.broadcast(part) for part in ([memory] if load_format and sizes else parts)]:
+            group.wait(work, timeout)
+    if len(names) != len(specs):
+        raise UpdateRefused(lengths)
+    tensors = [(name, as_tensor(part, spec)) for name, part, spec in zip(names, parts, specs, strict=True)]
+    return Feed(buckets=buckets_of(tensors), specs=dict(zip(names, specs, strict=True)))
+
+
+@contextlib.contextmanager
+def _collective() -> Iterator[None]:
+    try:
+        yield
+    except UpdateRefused as error:
+        raise GroupBroken(str(error)) from None
+    except (RuntimeError, OSError) as error:
+        reason = str(error).partition("\n")[0]
+        raise GroupBroken(f"The broadcast failed: a peer died or never came ({reason}).") from None
+
+
+def _allocate(nbytes: int, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu" and nbytes:
+        return as_bytes(pages.allocate([nbytes])[0])
+    return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+
+def _buffer(group: Group, frame: int) -> torch.Tensor:
+    if not group.buffers:
+        size = SLOT_BYTES[group.device.type] + MAX_HEADER_BYTES
+        group.buffers = [_allocate(size, group.device) for _ in range(SLOTS)]
+    return group.buffers[frame % SLOTS]

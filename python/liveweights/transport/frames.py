@@ -1,0 +1,132 @@
+"""Packing a stream of tensors into frames of a fixed size, for the ring and for broadcasts. Nothing is pickled."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, NamedTuple, Protocol
+
+import msgspec
+import torch
+
+from liveweights.core.tensors import Bucket, Feed, Patch, Piece, Spec, copy_into, dtype_name, parse_dtype
+from liveweights.errors import UpdateRefused
+
+MAX_ENTRIES = 1024
+MAX_HEADER_BYTES = 2 << 20
+_ALIGNMENT = 64
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Entry(msgspec.Struct, array_like=True):
+    name: str
+    dtype: str
+    shape: tuple[Count, ...]
+    offset: Count
+    nbytes: Count
+    start: Count
+    """The flat index of a piece, or the place of these bytes in a delta."""
+    delta_bytes: Count | None = None
+
+
+class Header(msgspec.Struct, array_like=True):
+    entries: list[Entry] = []
+    nbytes: Count = 0
+    last: bool = False
+    digest: str | None = None
+    error: str | None = None
+    """Why the sender gave up."""
+
+
+class Outgoing(NamedTuple):
+    """A tensor, to be sent as `dtype`."""
+
+    name: str
+    tensor: torch.Tensor
+    dtype: torch.dtype
+
+
+class Sink(Protocol):
+    """The sending end of a transport."""
+
+    def slot(self) -> torch.Tensor:
+        """Wait for a free buffer of bytes."""
+
+    def send(self, header: Header) -> None:
+        """Send what was put in the last slot."""
+
+
+class Packer:
+    """Fills a sink's slots, cutting tensors where a slot ends. A tensor is not needed once `add` returns."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._slot: torch.Tensor | None = None
+        self._header = Header()
+
+    def add(self, item: Outgoing | Patch) -> None:
+        if isinstance(item, Patch):
+            spec, delta_bytes = item.spec, len(item.blob)
+            source = torch.frombuffer(bytearray(item.blob or b"\0"), dtype=torch.uint8)[:delta_bytes]
+            dtype = torch.uint8
+        else:
+            spec, delta_bytes = Spec(tuple(item.tensor.shape), item.dtype), None
+            source, dtype = item.tensor.detach().contiguous().view(-1), item.dtype
+        start, size = 0, dtype.itemsize
+        while True:
+            if self._slot is None:
+                self._slot = self._sink.slot()
+            offset = self._header.nbytes
+            count = min(len(source) - start, (len(self._slot) - offset) // size)
+            copy_into(self._slot[offset : offset + count * size].view(dtype), source[start : start + count])
+            entry = Entry(item.name, dtype_name(spec.dtype), spec.shape, offset, count * size, start, delta_bytes)
+            self._header.entries.append(entry)
+            self._header.nbytes += -(-entry.nbytes // _ALIGNMENT) * _ALIGNMENT
+            if self._header.nbytes >= len(self._slot) or len(self._header.entries) == MAX_ENTRIES:
+                self._flush()
+            if (start := start + count) == len(source):
+                return
+
+    def finish(self, digest: str | None) -> None:
+        self._header.last, self._header.digest = True, digest
+        self._flush()
+
+    def give_up(self, reason: str) -> None:
+        self._header = Header(last=True, error=reason[:1000])
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._slot is None:
+            self._sink.slot()
+        header, self._header, self._slot = self._header, Header(), None
+        self._sink.send(header)
+
+
+def decode_header(data: bytes | memoryview) -> Header:
+    try:
+        return msgspec.msgpack.decode(data, type=Header)
+    except msgspec.DecodeError as error:
+        raise UpdateRefused(f"A frame's header is damaged: {error}.", "payload") from error
+
+
+def unpack(frames: Iterable[tuple[Header, torch.Tensor]]) -> Feed:
+    def buckets() -> Iterator[Bucket]:
+        blob = bytearray()
+        for header, slot in frames:
+            if header.error is not None:
+                raise UpdateRefused(f"The sender gave up: {header.error}", "sender")
+            bucket: Bucket = []
+            for entry in header.entries:
+                data, dtype = slot[entry.offset : entry.offset + entry.nbytes], parse_dtype(entry.dtype)
+                if entry.delta_bytes is None:
+                    bucket.append(Piece(entry.name, entry.shape, entry.start, data.view(dtype)))
+                    continue
+                spec = Spec(entry.shape, dtype)
+                blob += data.cpu().numpy().data
+                if len(blob) > 2 * spec.nbytes + 1024:
+                    raise UpdateRefused(f"{entry.name}: the delta is larger than its tensor.", "delta")
+                if len(blob) >= entry.delta_bytes:
+                    bucket.append(Patch(entry.name, spec, bytes(blob)))
+                    blob.clear()
+            feed.digest = header.digest
+            yield bucket
+
+    feed = Feed(buckets=buckets())
+    return feed

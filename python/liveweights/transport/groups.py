@@ -1,0 +1,142 @@
+"""Process groups between a sender, which is rank 0, and server ranks. They stand apart from torch's default group."""
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from liveweights.errors import Conflict, UpdateRefused, some
+from liveweights.protocol import MAX_GROUPS, Join
+
+
+@dataclass(kw_only=True)
+class Group:
+    name: str
+    backend: Any
+    store: dist.Store
+    device: torch.device
+    close: Callable[[], None]
+    buffers: list[torch.Tensor] = field(default_factory=list)
+    """Kept between updates, since fresh pages cost more than the transfer."""
+
+    def broadcast(self, tensor: torch.Tensor) -> dist.Work:
+        options = dist.BroadcastOptions()
+        options.rootRank = 0
+        return self.backend.broadcast([tensor], options)  # type: ignore[no-any-return]
+
+    def wait(self, work: dist.Work, timeout: float) -> None:
+        # Given a timeout, NCCL too blocks this thread and raises, where its watchdog would end the process.
+        work.wait(timedelta(seconds=timeout))
+
+
+Form = Callable[[Join, dist.Store, int, float], Group]
+"""Given the store, this process's rank and a timeout."""
+
+
+def form_own(join: Join, store: dist.Store, rank: int, timeout: float) -> Group:
+    """A group with a `Publisher`. Gloo listens only on the address that leads to the sender."""
+    backend: Any
+    if join.backend == "nccl":
+        backend = dist.ProcessGroupNCCL(store, rank, join.world_size)
+        device = torch.device("cuda", torch.cuda.current_device())
+    else:
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._timeout = timedelta(seconds=timeout)
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address_toward(join.address))]
+        options._threads = 1
+        backend = dist.ProcessGroupGloo(store, rank, join.world_size, options)
+        device = torch.device("cpu")
+    return Group(name=join.group, backend=backend, store=store, device=device, close=backend.abort)
+
+
+def address_toward(host: str) -> str:
+    """This machine's address on the route to `host`. Nothing is sent."""
+    family, kind, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])
+
+
+class Groups:
+    """A server rank's groups. Its methods run on helper threads."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._open: dict[str, tuple[Join, Group]] = {}
+        self._forming: dict[str, threading.Lock] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._open)
+
+    def join(self, join: Join, rank: int, form: Form) -> None:
+        """A repeated request is answered by the group that the first one formed."""
+        if rank >= join.world_size:
+            raise UpdateRefused(f"rank_offset puts a rank at {rank}, past world_size {join.world_size}.", "group")
+        try:
+            with self._forming.setdefault(join.group, threading.Lock()):
+                self._forget_the_dead()
+                if join.group not in self._open:
+                    self._open[join.group] = join, self._form(join, rank, form)
+                elif self._open[join.group][0] != join:
+                    raise Conflict(f"Group {join.group!r} exists with other settings. Destroy it first.", "group")
+        finally:
+            self._forming.pop(join.group, None)
+
+    def leave(self, name: str) -> None:
+        if entry := self._open.pop(name, None):
+            entry[1].close()
+
+    @contextlib.contextmanager
+    def using(self, name: str) -> Iterator[Group]:
+        """After a failed collective a group is out of step for good, so it is closed, which also frees the sender."""
+        if name not in self._open:
+            raise UpdateRefused(f"There is no group {name!r}; open groups: {some(self.names) or 'none'}.", "group")
+        try:
+            yield self._open[name][1]
+        except GroupBroken as error:
+            self.leave(name)
+            raise UpdateRefused(f"{error} Group {name!r} is closed; form it again.", "group") from None
+
+    def _form(self, join: Join, rank: int, form: Form) -> Group:
+        if len(self._open) + len(self._forming) > MAX_GROUPS:
+            raise UpdateRefused(f"A server has at most {MAX_GROUPS} groups. Destroy some first.", "limit")
+        try:
+            _wait_for_listener(join.address, join.port, self.timeout)
+            store = dist.TCPStore(join.address, join.port, join.world_size, timeout=timedelta(seconds=self.timeout))
+            return form(join, dist.PrefixStore(join.group, store), rank, self.timeout)
+        except (OSError, RuntimeError, ValueError) as error:
+            reason = str(error).partition("\n")[0]
+            message = f"Group {join.group!r} did not form with {join.address}:{join.port} in {self.timeout:g} seconds"
+            raise UpdateRefused(f"{message}: {reason}", "group") from error
+
+    def _forget_the_dead(self) -> None:
+        """A trainer that was killed never destroys its group, and its successor wants the name."""
+        for name, (_, group) in list(self._open.items()):
+            try:
+                group.store.num_keys()
+            except RuntimeError:
+                self.leave(name)
+
+
+class GroupBroken(Exception):
+    pass
+
+
+def _wait_for_listener(host: str, port: int, timeout: float) -> None:
+    """Torch's own wait backs off for seconds at a time, and runs far past its timeout."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return socket.create_connection((host, port), timeout).close()
+        except ConnectionError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)

@@ -1,0 +1,184 @@
+"""Shared memory: a fixed ring of slots, which the sender fills while every rank on the host empties it.
+
+The memory has no name. Its descriptor goes over a Unix socket, to processes of the same user only, and it is gone
+with the last process that maps it, however that ends. The socket also carries headers and acknowledgements, so each
+end sees the other's death at once.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import socket
+import struct
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+import torch
+
+from liveweights.core.tensors import Feed
+from liveweights.errors import UpdateRefused
+from liveweights.transport.frames import MAX_HEADER_BYTES, Header, decode_header, unpack
+
+# Together they fit in a CPU's last cache, so the bytes cross between the processes without a trip to memory.
+SLOTS = 4
+SLOT_BYTES = 4 << 20
+_LENGTH = struct.Struct("<I")
+_POLL_SECONDS = 0.02
+
+
+def host_id() -> str:
+    """Equal for processes that can share a ring."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{os.geteuid()}"
+
+
+class Ring:
+    """The sender's memory, reused for every update."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.memfd_create("liveweights", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(self.descriptor, SLOTS * SLOT_BYTES)
+        # Memory that shrinks under a reader would end it with SIGBUS.
+        fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        self.slots = _map(self.descriptor)
+
+    def close(self) -> None:
+        self.slots = ()
+        os.close(self.descriptor)
+
+
+class RingSender:
+    """One update through a ring. A reader that leaves, or stays silent for `timeout` seconds, is dropped."""
+
+    def __init__(self, ring: Ring, timeout: float) -> None:
+        self.address = f"liveweights-{uuid.uuid4().hex}"
+        self.bytes_sent = 0
+        self._ring, self._timeout = ring, timeout
+        self._readers: list[socket.socket] = []
+        self._frames = self._acknowledged = 0
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(f"\0{self.address}")
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.settimeout(_POLL_SECONDS)
+
+    def accept(self, expected: Callable[[], int]) -> None:
+        """Wait for the readers. Their number falls as servers refuse the update."""
+        deadline = time.monotonic() + self._timeout
+        while len(self._readers) < expected() and time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                reader, _ = self._listener.accept()
+                if not _is_same_user(reader):
+                    reader.close()
+                    continue
+                reader.settimeout(self._timeout)
+                socket.send_fds(reader, [b"\0"], [self._ring.descriptor])
+                self._readers.append(reader)
+        self._listener.close()
+
+    def slot(self) -> torch.Tensor:
+        self._settle(SLOTS - 1)
+        return self._ring.slots[self._frames % SLOTS]
+
+    def send(self, header: Header) -> None:
+        encoded = msgspec.msgpack.encode(header)
+        self._with_each(lambda reader: reader.sendall(_LENGTH.pack(len(encoded)) + encoded))
+        self._frames += 1
+        self.bytes_sent += _LENGTH.size + len(encoded) + header.nbytes
+        if header.last:
+            self._settle(0)
+
+    def close(self) -> None:
+        for each in (self._listener, *self._readers):
+            each.close()
+
+    def _settle(self, down_to: int) -> None:
+        while self._frames - self._acknowledged > down_to:
+            self._with_each(lambda reader: reader.recv(1))
+            self._acknowledged += 1
+
+    def _with_each(self, talk: Callable[[socket.socket], bytes | None]) -> None:
+        for reader in list(self._readers):
+            with contextlib.suppress(OSError):
+                if talk(reader) != b"":
+                    continue
+            self._readers.remove(reader)
+            reader.close()
+
+
+@contextlib.contextmanager
+def receive(address: str, timeout: float, cancelled: Callable[[], bool]) -> Iterator[Feed]:
+    with socket.socket(socket.AF_UNIX) as sender:
+        sender.settimeout(_POLL_SECONDS)
+        try:
+            sender.connect(f"\0{address}")
+        except OSError as error:
+            message = (
+                "The sender's shared memory is not on this host, or the sender is gone. Try transport='broadcast'."
+            )
+            raise UpdateRefused(message, "sender") from error
+        if not _is_same_user(sender):
+            raise UpdateRefused("Shared memory needs the sender and the server to run as one user.", "sender")
+        yield unpack(_Reader(sender, timeout, cancelled))
+
+
+class _Reader:
+    def __init__(self, sender: socket.socket, timeout: float, cancelled: Callable[[], bool]) -> None:
+        self._sender, self._timeout, self._cancelled = sender, timeout, cancelled
+        self._slots: tuple[torch.Tensor, ...] = ()
+
+    def __iter__(self) -> Iterator[tuple[Header, torch.Tensor]]:
+        self._read(1)
+        frames = 0
+        while True:
+            (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+            if length > MAX_HEADER_BYTES:
+                raise UpdateRefused(f"A frame's header has at most {MAX_HEADER_BYTES} bytes.", "limit")
+            header = decode_header(self._read(length))
+            yield header, self._slots[frames % SLOTS]
+            # The last one is acknowledged too: if the sender has left by then, it may have reused the slots.
+            try:
+                self._sender.send(b"\0")
+            except OSError as error:
+                raise _gone() from error
+            if header.last:
+                return
+            frames += 1
+
+    def _read(self, count: int) -> bytes:
+        data, deadline = b"", time.monotonic() + self._timeout
+        while len(data) < count:
+            try:
+                more, descriptors, _, _ = socket.recv_fds(self._sender, count - len(data), 1)
+            except TimeoutError:
+                if self._cancelled():
+                    raise UpdateRefused("The transaction was aborted.", "aborted") from None
+                if time.monotonic() > deadline:
+                    raise UpdateRefused(f"The sender was silent for {self._timeout:g} seconds.", "sender") from None
+                continue
+            except OSError as error:
+                raise _gone() from error
+            for descriptor in descriptors:
+                with os.fdopen(descriptor) as owner:
+                    self._slots = _map(owner.fileno())
+            if not more:
+                raise _gone()
+            data += more
+        return data
+
+
+def _gone() -> UpdateRefused:
+    return UpdateRefused("The sender went away before the end of the update.", "sender")
+
+
+def _map(descriptor: int) -> tuple[torch.Tensor, ...]:
+    memory = mmap.mmap(descriptor, SLOTS * SLOT_BYTES, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    return torch.frombuffer(memory, dtype=torch.uint8).split(SLOT_BYTES)
+
+
+def _is_same_user(peer: socket.socket) -> bool:
+    _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(user == os.geteuid())
