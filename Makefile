@@ -1,0 +1,49 @@
+# Every target installs what it needs into .venv first.
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/python -m pip
+# Without cached bytecode every server start compiles SGLang again.
+unexport PYTHONDONTWRITEBYTECODE
+export PATH := $(BIN):$(PATH):$(CURDIR)/.venv/tools/bin
+
+.PHONY: demo test lint benchmark compat example soak install
+
+demo: .venv/server.done
+	liveweights demo
+
+test: install
+	pytest $(ARGS)
+
+lint: .venv/dev.done
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+
+benchmark: .venv/dev.done
+	python -m benchmark $(ARGS)
+
+compat: .venv/dev.done
+	python 3rdparty/run.py $(ARGS)
+
+example: .venv/dev.done
+	python examples/grpo.py $(ARGS)
+
+soak: .venv/dev.done
+	python -m benchmark.soak $(ARGS)
+
+install: .venv/dev.done .venv/tools.done
+
+.venv/server.done: pyproject.toml
+	python3 -m venv .venv
+	$(PIP) install --quiet -e ".[sglang]"
+	touch $@
+
+# The frameworks pin their own torch and transformers, so they come without their dependencies.
+.venv/dev.done: .venv/server.done tests/frameworks.txt
+	$(PIP) install --quiet -e ".[sglang,s3,ray,dev]"
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(PIP) install --quiet --no-deps --no-build-isolation -r tests/frameworks.txt
+	touch $@
+
+.venv/tools.done: | .venv/server.done
+	tests/install-tools.sh .venv/tools
+	touch $@
