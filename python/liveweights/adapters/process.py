@@ -31,10 +31,11 @@ os.register_at_fork(after_in_child=lambda: [lifeline.close() for lifeline in _li
 
 
 class ServerProcess:
-    """Starts a server on a loopback port and returns at once, so that several can load together.
+    """Starts a server on a free port and returns at once, so that several can load together.
 
     `flags` are SGLang's, `env` is added to this process's environment, and `timeout` bounds start-up in seconds.
-    With no `log_path`, the log is a temporary file that lasts as long as this object.
+    With no `log_path`, the log is a temporary file that lasts as long as this object. `host` is the IPv4 address
+    or the name that the server listens on and that `url` holds; any but loopback opens it to other machines.
     """
 
     def __init__(
@@ -42,13 +43,14 @@ class ServerProcess:
         model_path: str | os.PathLike[str],
         *flags: str | int | float | os.PathLike[str],
         env: Mapping[str, str] | None = None,
+        host: str = HOST,
         port: int | None = None,
         log_path: str | os.PathLike[str] | None = None,
         timeout: float = 600.0,
     ) -> None:
-        self._reservation = _reserve(port or 0)
+        self._reservation = _reserve(host, port or 0)
         self.port: int = self._reservation.getsockname()[1]
-        self.url = f"http://{HOST}:{self.port}"
+        self.url = f"http://{host}:{self.port}"
         self._timeout = timeout
         if log_path is None:
             descriptor, log_path = tempfile.mkstemp(prefix="liveweights-server-", suffix=".log")
@@ -56,11 +58,11 @@ class ServerProcess:
             weakref.finalize(self, _remove_log, Path(log_path), os.getpid())
         self.log_path = Path(log_path)
 
-        arguments = ["--model-path", model_path, *flags, "--host", HOST, "--port", self.port]
+        arguments = ["--model-path", model_path, *flags, "--host", host, "--port", self.port]
         with self.log_path.open("wb") as log:
             self._server = subprocess.Popen(
                 [sys.executable, "-u", "-m", "liveweights.server.launch", *map(str, arguments)],
-                env={**_inherited_environment(), "SGLANG_HOST_IP": HOST, **(env or {})},
+                env={**_inherited_environment(), "SGLANG_HOST_IP": host, **(env or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -138,15 +140,15 @@ class ServerProcess:
         return ServerUnavailable(f"The server at {self.url} {what}. Its log ends:\n{tail}")
 
 
-def _reserve(port: int) -> socket.socket:
+def _reserve(host: str, port: int) -> socket.socket:
     """Hold a port while the server loads. Bound but not listening, it is given to nobody who asks for a free one."""
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        reservation.bind((HOST, port))
+        reservation.bind((host, port))
     except (OSError, OverflowError) as error:
         reservation.close()
-        raise ServerUnavailable(f"Cannot start a server on port {port}: {error}") from error
+        raise ServerUnavailable(f"Cannot start a server at {host}:{port}: {error}") from error
     return reservation
 
 
