@@ -1,0 +1,122 @@
+"""Generation requests, spread over whichever servers a publisher has at the moment."""
+
+import asyncio
+import contextlib
+import functools
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import httpx
+
+from liveweights.adapters.completion import Completion, Prompt, completions, decoded, generate_request
+from liveweights.errors import ServerUnavailable
+from liveweights.trainer.client import Server
+from liveweights.trainer.publisher import Publisher
+
+Servers = str | Sequence[str] | Publisher
+
+# httpx would hold back all but 100 requests, and with them their priorities.
+# SGLang closes an idle connection after 5 seconds.
+_LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2.0)
+_CONNECT_SECONDS = 10.0
+
+
+class Sampler:
+    """Sends each request to the server with the fewest of ours. Any thread may call it, and one event loop.
+
+    It makes a publisher from URLs, and closes only one that it made. `api_key` is for generation, and for such a
+    publisher; without it, generation uses the publisher's key.
+    """
+
+    def __init__(self, servers: Servers, api_key: str | None = None) -> None:
+        self.publisher = servers if isinstance(servers, Publisher) else Publisher(servers, api_key=api_key)
+        self._owns_publisher = self.publisher is not servers
+        self._api_key = api_key
+        self._http = httpx.Client(limits=_LIMITS)
+        self._lock = threading.Lock()
+        self._running: Counter[str] = Counter()
+        self._turn = 0
+
+    @functools.cached_property
+    def _async_http(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(limits=_LIMITS)
+
+    def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]:
+        """`n` completions of each prompt, in order. Each server gets a share of the prompts as one batch."""
+        generate_request(prompts, **options)  # All are checked before any is sent.
+        size = -(-len(prompts) // max(1, len(self.publisher.servers)))
+        bodies = [generate_request(prompts[at : at + size], **options) for at in range(0, len(prompts), size)]
+        with ThreadPoolExecutor(len(bodies), "liveweights-generate") as pool:
+            replies = pool.map(functools.partial(self.call, "/generate"), bodies)
+            return [completion for reply in replies for completion in completions(reply)]
+
+    def call(self, path: str, body: Any = None) -> Any:
+        """One of SGLang's own routes, on one server. With no body it is a GET."""
+        failures: list[str] = []
+        for server in self._candidates():
+            with self._attempt(server, failures):
+                return decoded(self._http.send(self._request(server, path, body)))
+        raise _unavailable(failures)
+
+    async def call_async(self, path: str, body: Any = None) -> Any:
+        """Cancelling it closes the connection, at which the server aborts the request."""
+        failures: list[str] = []
+        for server in self._candidates():
+            with self._attempt(server, failures):
+                return decoded(await self._async_http.send(self._request(server, path, body)))
+        raise _unavailable(failures)
+
+    def close(self) -> None:
+        self._http.close()
+        if self._owns_publisher:
+            self.publisher.close()
+
+    async def close_async(self) -> None:
+        await self._async_http.aclose()
+        await asyncio.to_thread(self.close)
+
+    def _candidates(self) -> Iterator[Server]:
+        """Each server once, counted as busy until its `_attempt` ends. A fleet may change between two of them."""
+        tried: set[str] = set()
+        while servers := [server for server in self.publisher.servers if server.url not in tried]:
+            with self._lock:
+                self._turn += 1
+                first = self._turn % len(servers)
+                server = min(servers[first:] + servers[:first], key=lambda server: self._running[server.url])
+                self._running[server.url] += 1
+            tried.add(server.url)
+            yield server
+
+    @contextlib.contextmanager
+    def _attempt(self, server: Server, failures: list[str]) -> Iterator[None]:
+        """Notes a failure that another server may not have. Generation changes nothing, so it can be sent again."""
+        try:
+            yield
+        except (httpx.ReadTimeout, httpx.WriteTimeout):
+            raise ServerUnavailable(f"{server.url} did not answer in {server.timeout:g} seconds.", "timeout") from None
+        except httpx.HTTPError as error:
+            failures.append(f"Cannot reach {server.url}: {error!r}")
+        except ServerUnavailable as error:
+            if error.kind == "key":
+                raise
+            failures.append(str(error))
+        finally:
+            with self._lock:
+                self._running -= Counter([server.url])
+
+    def _request(self, server: Server, path: str, body: Any) -> httpx.Request:
+        key = self._api_key or server.api_key
+        return self._http.build_request(
+            "GET" if body is None else "POST",
+            server.url + path,
+            json=body,
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            timeout=httpx.Timeout(server.timeout, connect=min(server.timeout, _CONNECT_SECONDS)),
+        )
+
+
+def _unavailable(failures: Sequence[str]) -> ServerUnavailable:
+    return ServerUnavailable("\n".join(failures) or "There is no server to generate on.")
