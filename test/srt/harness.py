@@ -1,6 +1,8 @@
 """Real SGLang servers on tiny random models, and what tests ask of them."""
 
+import base64
 import json
+import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,7 +12,7 @@ from safetensors.torch import load_file
 
 from liveweights import Publisher
 from liveweights.adapters.process import ServerProcess
-from tests.models import make_checkpoint
+from tests.models import make_checkpoint, make_model
 
 # Environments. They combine: `env=STOCK | OVERLAP`.
 STOCK = {"SGLANG_PLUGINS": "liveweights_cpu"}  # SGLang's own weight updates: the platform without the plugin
@@ -55,6 +57,7 @@ class Version:
     def __init__(self, folder, family, seed, **config):
         self.label = Path(folder).name
         self.path = str(make_checkpoint(folder, family, seed, **config))
+        self.model = lambda: make_model(family, seed, **config)
 
     @property
     def tensors(self):
@@ -109,6 +112,11 @@ class Server:
     def publish(self, version, **options):
         with self.publisher() as publisher:
             return publisher.publish(version.tensors, version.label, **options)
+
+    def send_tensors(self, tensors, **more):
+        """One bucket by stock's route, with the values in the request."""
+        payloads = [base64.b64encode(pickle.dumps(list(tensors.items()))).decode()] * self.status()["tp_size"]
+        return self.post("/update_weights_from_tensor", serialized_named_tensors=payloads, **more)
 
     def generate(self, tokens=4, prompt=PROMPT, **more):
         return self.ok("/generate", **_greedy(tokens, prompt), **more)

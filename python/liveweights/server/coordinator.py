@@ -158,7 +158,7 @@ class Coordinator:
     def require_idle(self) -> None:
         if (other := self.update) and other.phase is not Phase.FAILED:
             raise Conflict(
-                f"Transaction {other.id} is held by {other.owner}, since {time.monotonic() - other.opened:.1f} seconds. "
+                f"Transaction {other.id} is held by {other.owner}, for {other.describe().seconds:.1f} seconds so far. "
                 "Wait for it, or call /abort_weight_update.",
                 "busy",
             )
