@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import mmap
 import os
+import select
 import socket
 import struct
 import time
@@ -68,13 +69,12 @@ class RingSender:
     def accept(self, expected: Callable[[], int]) -> None:
         """Wait for the readers. Their number falls as servers refuse the update."""
         deadline = time.monotonic() + self._timeout
-        while len(self._readers) < expected() and time.monotonic() < deadline:
+        while expected() > self._live_readers() and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 reader, _ = self._listener.accept()
                 if not _is_same_user(reader):
                     reader.close()
                     continue
-                reader.settimeout(self._timeout)
                 socket.send_fds(reader, [b"\0"], [self._ring.descriptor])
                 self._readers.append(reader)
         self._listener.close()
@@ -95,14 +95,23 @@ class RingSender:
         for each in (self._listener, *self._readers):
             each.close()
 
+    def _live_readers(self) -> int:
+        """Before the first frame, a reader has nothing to say but that it is gone."""
+        poll = select.poll()
+        for reader in self._readers:
+            poll.register(reader, select.POLLIN)
+        return len(self._readers) - len(poll.poll(0))
+
     def _settle(self, down_to: int) -> None:
         while self._frames - self._acknowledged > down_to:
             self._with_each(lambda reader: reader.recv(1))
             self._acknowledged += 1
 
     def _with_each(self, talk: Callable[[socket.socket], bytes | None]) -> None:
+        deadline = time.monotonic() + self._timeout
         for reader in list(self._readers):
             with contextlib.suppress(OSError):
+                reader.settimeout(max(deadline - time.monotonic(), _POLL_SECONDS))
                 if talk(reader) != b"":
                     continue
             self._readers.remove(reader)
