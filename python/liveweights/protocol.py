@@ -27,11 +27,11 @@ class DiskSource(Message, tag="disk"):
     path: Location
 
 
-class RingSource(Message, tag="shm"):
+class RingSource(Message, tag="shm", frozen=True):
     address: Annotated[str, Meta(pattern=r"^liveweights-[0-9a-f]{32}\Z")]
 
 
-class StreamSource(Message, tag="broadcast"):
+class StreamSource(Message, tag="broadcast", frozen=True):
     group: Label
 
 
@@ -97,6 +97,16 @@ class Join(Message, kw_only=True):
     backend: Literal["gloo", "nccl"]
 
 
+class Relay(Message, kw_only=True):
+    """Connect to a publisher, and pass its stream through a ring to the servers on this node."""
+
+    address: Label
+    port: Annotated[int, Meta(gt=0, lt=65536)]
+    token: Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
+    patience: Annotated[float, Meta(gt=0, le=7 * 86400)]
+    """How long one reader may hold up the others."""
+
+
 class SlimePull(Struct):
     source_dir: Location
     local_checkpoint_dir: Location
@@ -128,6 +138,8 @@ class Receipt(Struct, kw_only=True):
     pause_seconds: float = 0.0
     failed: dict[str, str] = {}
     """By URL, why a server of a fleet was left out."""
+    caught_up: list[str] = []
+    """The servers that were sent whole weights after all: they were on another base, or missed the commit."""
 
 
 class ModelStatus(Struct, kw_only=True):
@@ -185,6 +197,10 @@ class Status(State, kw_only=True):
     dp_size: int
     host: str | None
     """Equal for the processes that can share a ring."""
+
+    @property
+    def ranks(self) -> int:
+        return self.tp_size * self.dp_size
 
 
 class ManifestInfo(Struct, kw_only=True):

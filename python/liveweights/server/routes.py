@@ -8,6 +8,8 @@ import msgspec
 
 from liveweights import protocol
 from liveweights.errors import LiveWeightsError, UpdateRefused
+from liveweights.server.coordinator import Phase
+from liveweights.server.relay import relay
 from liveweights.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -26,10 +28,22 @@ class Route(NamedTuple):
     admin: bool = True
 
 
+async def _extend(service: Service, request: protocol.Commit) -> protocol.Done:
+    """Start a vote's time again, while its publisher waits for other servers or for a check."""
+    update = service.coordinator.update
+    if not (update and update.id == request.transaction and update.phase is Phase.VOTED and update.expiry):
+        return protocol.Done("No such transaction is waiting.")
+    update.expiry.cancel()
+    service.coordinator.wait(update, Phase.VOTED)
+    return protocol.Done(f"Transaction {update.id} goes on waiting.")
+
+
 ROUTES = {
     "/publish_weights": Route(protocol.Publish, lambda service, body: service.coordinator.publish(body)),
     "/commit_weight_update": Route(protocol.Commit, lambda service, body: service.coordinator.commit(body)),
     "/abort_weight_update": Route(protocol.Abort, lambda service, body: service.coordinator.abort(body)),
+    "/extend_weight_update": Route(protocol.Commit, _extend),
+    "/relay_weights": Route(protocol.Relay, relay),
     "/rollback_weights": Route(protocol.Rollback, lambda service, body: service.coordinator.rollback(body)),
     "/pull_weight_version": Route(protocol.Pull, lambda service, body: service.follower.pull(body)),
     "/join_weight_group": Route(protocol.Join, Service.join),

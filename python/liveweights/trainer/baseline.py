@@ -18,9 +18,10 @@ class Baseline:
         self.manifest = manifest
         specs = {name: spec for name, spec in manifest.specs.items() if spec.nbytes}
         storages = pages.allocate([spec.nbytes for spec in specs.values()])
-        self._tensors = {
-            name: as_tensor(as_bytes(s), spec) for (name, spec), s in zip(specs.items(), storages, strict=True)
-        }
+        with torch.inference_mode(False):  # A later update may come from outside that mode.
+            self._tensors = {
+                name: as_tensor(as_bytes(s), spec) for (name, spec), s in zip(specs.items(), storages, strict=True)
+            } | {name: torch.empty(s.shape, dtype=s.dtype) for name, s in manifest.specs.items() if not s.nbytes}
         self._digests: dict[str, int] = {}
         self._sent: list[str] = []
 
@@ -35,12 +36,12 @@ class Baseline:
         self._sent = []
         for name, tensor in tensors:
             parts = self.manifest.split(name, tensor)
-            if not parts or not tensor.numel():
+            if not parts:
                 yield Outgoing(name, tensor, tensor.dtype)
                 continue
             for part, values in parts:
                 before = self._digests.pop(part, None)
-                item = self._take(part, values, as_delta and part in self.manifest.required)
+                item = self._take(part, values.detach(), as_delta and part in self.manifest.required)
                 self._digests[part] = digest.tensor_digest(part, self._tensors[part])
                 if sent_as.setdefault(part, name) != name and before != self._digests[part]:
                     raise UpdateRefused(
@@ -49,13 +50,14 @@ class Baseline:
                 self._sent.append(part)
                 yield item
 
-    def whole(self) -> Iterator[Outgoing]:
-        """What `advance` last took, for a server that turned out to be on another base."""
-        return (Outgoing(name, self._tensors[name], self._tensors[name].dtype) for name in dict.fromkeys(self._sent))
+    def whole(self, everything: bool) -> Iterator[Outgoing]:
+        """For a server on another base: what `advance` last took, or with `everything` all that it ever did."""
+        names = dict.fromkeys(self._digests if everything else self._sent)
+        return (Outgoing(name, self._tensors[name], self._tensors[name].dtype) for name in names)
 
     def _take(self, name: str, values: torch.Tensor, as_delta: bool) -> Outgoing | Patch:
         kept = self._tensors[name]
-        if not as_delta:
+        if not (as_delta and kept.numel()):
             kept.copy_(values)
         elif (blob := delta.encode(kept, values.to("cpu", kept.dtype).contiguous())) is not None:
             return Patch(name, self.manifest.specs[name], blob)

@@ -21,7 +21,7 @@ class Server:
         """`url` may lack its scheme, or end in a slash or in the `/v1` that OpenAI clients take."""
         url = url.strip()
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        self.timeout = timeout
+        self.api_key, self.timeout = api_key, timeout
         try:
             self._http = httpx.Client(
                 base_url=self.url,

@@ -1,68 +1,143 @@
-"""One stream of an update, to the servers that share a channel."""
+"""One stream of an update: its frames, to every channel at once, and the servers' answers."""
 
 import contextlib
+import threading
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Executor, Future
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from liveweights.core.tensors import Patch
-from liveweights.errors import LiveWeightsError
+import msgspec
+import torch
+
+from liveweights.core.tensors import Patch, copy_into
+from liveweights.errors import LiveWeightsError, ServerUnavailable
 from liveweights.protocol import Publish, Receipt, RingSource, StreamSource
-from liveweights.trainer.channels import Channel, Targets
 from liveweights.trainer.client import Server
-from liveweights.transport.frames import Outgoing, Packer
-from liveweights.transport.groups import GroupBroken
+from liveweights.trainer.roster import COLLATERAL, Roster, Targets, spawn
+from liveweights.transport.frames import Header, Outgoing, Packer, Sink
+
+CURABLE = ("base", "digest", *COLLATERAL)
+"""The kinds of error that whole weights, sent again, may get past."""
+STREAM_SECONDS = 86400.0
+"""For a call that lasts as long as the stream, whose steps have deadlines of their own."""
+
+
+class Sending(Sink, Protocol):
+    @property
+    def bytes_sent(self) -> int: ...
+
+
+class Channel(Protocol):
+    def open(self, targets: Targets, calls: "Calls") -> contextlib.AbstractContextManager[Sending]:
+        """Have the servers read a stream. What goes wrong with one of them is its answer, and is not raised."""
+
+    def close(self) -> None: ...
 
 
 class Delivered(NamedTuple):
     answers: dict[Server, Receipt | LiveWeightsError]
     bytes_sent: int
+    seconds: float
+    """From the first frame, so without the forming of a group."""
+
+
+class Calls:
+    """The requests that stay open while the servers read the stream."""
+
+    def __init__(self, roster: Roster, targets: Targets, request: Publish) -> None:
+        self.patience = roster.patience
+        self._roster, self._targets, self._request = roster, targets, request
+        self._answers: dict[Server, Receipt | LiveWeightsError] = {}
+        self._asked: set[Server] = set()
+        self._readers: Counter[RingSource | StreamSource] = Counter()
+        self._spare = roster.spare
+        self._changed = threading.Condition()
+
+    @property
+    def hopeless(self) -> bool:
+        return self._spare < 0 or len(self._answers) == len(self._targets)
+
+    def ask(self, servers: Iterable[Server], source: RingSource | StreamSource) -> None:
+        request = msgspec.structs.replace(self._request, source=source)
+        for server in servers:
+            with self._changed:
+                self._asked.add(server)
+                self._readers[source] += self._targets[server].ranks
+            spawn(self._call, server, request, source)
+
+    def readers(self, source: RingSource) -> int:
+        """The ranks that are to read from it. Their number falls as servers refuse."""
+        return self._readers[source]
+
+    def answer(self, server: Server, answer: Receipt | LiveWeightsError) -> None:
+        with self._changed:
+            self._answers[server] = answer
+            self._spare -= isinstance(answer, LiveWeightsError) and answer.kind not in CURABLE
+            self._changed.notify()
+
+    def collect(self) -> dict[Server, Receipt | LiveWeightsError]:
+        """Once the stream has ended."""
+        with self._changed:
+            asked, waited = self._asked, self._roster.timeout
+            if self._changed.wait_for(lambda: not asked or not asked.isdisjoint(self._answers), waited):
+                waited = self.patience
+                self._changed.wait_for(lambda: self._answers.keys() >= asked, waited)
+            late = f"did not answer in {waited:g} seconds after the update was sent."
+            return {s: self._answers.get(s) or ServerUnavailable(f"{s.url} {late}", "timeout") for s in self._targets}
+
+    def _call(self, server: Server, request: Publish, source: RingSource | StreamSource) -> None:
+        answer: Receipt | LiveWeightsError
+        try:
+            answer = server.call("/publish_weights", request, Receipt, STREAM_SECONDS)
+        except Exception as error:  # Any other would leave the stream waiting for this server.
+            answer = error if isinstance(error, LiveWeightsError) else ServerUnavailable(f"{server.url}: {error!r}")
+        with self._changed:
+            self._readers[source] -= self._targets[server].ranks
+            self.answer(server, answer)
 
 
 def deliver(
-    channel: Channel,
-    targets: Targets,
-    pool: Executor,
-    request: Callable[[RingSource | StreamSource], Publish],
+    lanes: Mapping[Channel, Targets],
+    calls: Calls,
     items: Iterable[Outgoing | Patch],
-    claim: Callable[[], str | None],
+    claim: Callable[[], str | None] = lambda: None,
 ) -> Delivered:
-    """Returns each server's answer. An error on this side is raised, once the servers have dropped the update."""
-    calls: dict[Server, Future[Receipt]] = {}
-
-    def ask(sources: Mapping[Server, RingSource | StreamSource]) -> Callable[[], list[Server]]:
-        calls.update(
-            {s: pool.submit(s.call, "/publish_weights", request(source), Receipt) for s, source in sources.items()}
-        )
-        return waiting
-
-    def waiting() -> list[Server]:
-        return [server for server, call in calls.items() if not call.done()]
-
+    """An error on this side is raised, once the servers have dropped the update."""
     try:
-        with channel.open(targets, ask) as sink:
-            packer = Packer(sink)
+        with contextlib.ExitStack() as stack:
+            sinks = [stack.enter_context(channel.open(targets, calls)) for channel, targets in lanes.items()]
+            started, packer = time.perf_counter(), Packer(_Tee(sinks))
             try:
                 for item in items:
-                    if not waiting():
-                        packer.give_up("Every server has refused.")
+                    if calls.hopeless:
+                        packer.give_up("Another server has failed.")
                         break
                     packer.add(item)
                 else:
                     packer.finish(claim())
-            except GroupBroken:
-                raise
             except BaseException as error:
-                with contextlib.suppress(GroupBroken):
-                    packer.give_up(repr(error))
+                packer.give_up(repr(error))
                 raise
     finally:
-        answers = {server: _answer(call) for server, call in calls.items()}
-    return Delivered(answers, sink.bytes_sent)
+        answers = calls.collect()
+    return Delivered(answers, sum(sink.bytes_sent for sink in sinks), time.perf_counter() - started)
 
 
-def _answer(call: Future[Receipt]) -> Receipt | LiveWeightsError:
-    try:
-        return call.result()
-    except LiveWeightsError as error:
-        return error
+class _Tee:
+    """Frames are made in the first sink's slots, and copied to the others', which are as large."""
+
+    _slot: torch.Tensor
+
+    def __init__(self, sinks: list[Sending]) -> None:
+        self._first, *self._others = sinks
+
+    def slot(self) -> torch.Tensor:
+        self._slot = self._first.slot()
+        return self._slot
+
+    def send(self, header: Header) -> None:
+        self._first.send(header)
+        for sink in self._others:
+            copy_into(sink.slot()[: header.nbytes], self._slot[: header.nbytes])
+            sink.send(header)

@@ -18,7 +18,7 @@ from liveweights.transport.disk import Checkpoint
 
 T = TypeVar("T")
 Weights = torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]
-Deliver = Callable[[dict[str, Spec] | None, Iterator[tuple[str, torch.Tensor]]], T]
+Deliver = Callable[[dict[str, Spec] | None, "Stream"], T]
 
 
 def gather(
@@ -38,15 +38,27 @@ def gather(
     `specs` is None only for a one-shot iterator. Each tensor is valid until the next is asked for, and may be
     the trainer's own memory, so it must not be written to. `keep` sees checkpoint names, before `rename` does.
     """
+    return gather_jointly(weights, deliver, rename=rename, keep=keep, timeout=timeout)[0]
+
+
+def gather_jointly(
+    weights: Weights,
+    deliver: Deliver[T],
+    *,
+    rename: Callable[[str], str] | None,
+    keep: Callable[[str], bool] | None,
+    timeout: float,
+) -> tuple[T, bool]:
+    """Like `gather`, and says whether every rank took part."""
     if not 0 < timeout < 1e9:
         raise UpdateRefused(f"timeout: expected a positive, finite number of seconds, got {timeout}.")
     naming = Naming(rename, keep)
     if isinstance(weights, torch.nn.Module):
         survey = Survey(weights)
-        return _gather(lambda: naming.of_module(survey), survey.collective, deliver, timeout)
+        return _gather(lambda: naming.of_module(survey), naming, survey.collective, deliver, timeout)
     if isinstance(weights, Mapping):
         items, collective = weights.items(), any(map(shards.is_sharded, weights.values()))
-        return _gather(lambda: naming.of_state_dict(items), collective, deliver, timeout)
+        return _gather(lambda: naming.of_state_dict(items), naming, collective, deliver, timeout)
     if isinstance(weights, str | os.PathLike):
         weights = list(Checkpoint(weights))
     if not isinstance(weights, Iterable) or isinstance(weights, torch.Tensor | bytes):
@@ -57,15 +69,26 @@ def gather(
         first = list(itertools.islice(weights, 1))
         weights = itertools.chain(first, weights)
         if not any(map(_is_sharded_pair, first)):
-            return _deliver(deliver, None, _unsharded(naming, weights))
+            return _deliver(deliver, None, Stream(_unsharded(naming, weights), {})), False
     pairs = list(weights)  # Shards are only references to the trainer's memory.
-    return _gather(lambda: dict(naming.of_pairs(pairs)), any(map(_is_sharded_pair, pairs)), deliver, timeout)
+    return _gather(lambda: dict(naming.of_pairs(pairs)), naming, any(map(_is_sharded_pair, pairs)), deliver, timeout)
 
 
-def _gather(make_plan: Callable[[], Plan], collective: bool, deliver: Deliver[T], timeout: float) -> T:
+def with_twins(
+    specs: Mapping[str, Spec], stream: "Stream", wanted: Callable[[str, str], bool]
+) -> tuple[dict[str, Spec], Iterator[tuple[str, torch.Tensor]]]:
+    """Put back the other names of a tensor, where `wanted(first, other)` says so. It is still gathered once."""
+    names = {name: [name, *(twin for twin in stream.twins.get(name, ()) if wanted(name, twin))] for name in specs}
+    tensors = ((name, tensor) for first, tensor in stream for name in names[first])
+    return {name: spec for first, spec in specs.items() for name in names[first]}, tensors
+
+
+def _gather(
+    make_plan: Callable[[], Plan], naming: Naming, collective: bool, deliver: Deliver[T], timeout: float
+) -> tuple[T, bool]:
     if not (collective and ranks.initialized()):
         plan = make_plan()
-        return _deliver(deliver, _specs(plan), tensors(plan, shards.Held.read))
+        return _deliver(deliver, _specs(plan), Stream(tensors(plan, shards.Held.read), naming.twins)), False
     group = ranks.Ranks(timeout)
 
     def read(held: shards.Held) -> torch.Tensor:
@@ -91,11 +114,11 @@ def _gather(make_plan: Callable[[], Plan], collective: bool, deliver: Deliver[T]
             )
         group.vote()  # With three ranks or more, one may match the sum by chance.
         if group.rank == 0:
-            return _deliver(deliver, specs, stream(plan))
+            return _deliver(deliver, specs, Stream(stream(plan), naming.twins))
         deque(stream(plan), maxlen=0)
         return cast(T, None)  # Only rank 0's result counts.
 
-    return group.run(work)
+    return group.run(work), True
 
 
 def _specs(plan: Plan) -> dict[str, Spec]:
@@ -116,8 +139,7 @@ def _unsharded(naming: Naming, pairs: Iterable[object]) -> Iterator[tuple[str, t
         yield name, source.read()
 
 
-def _deliver(deliver: Deliver[T], specs: dict[str, Spec] | None, source: Iterator[tuple[str, torch.Tensor]]) -> T:
-    stream = _Stream(source)
+def _deliver(deliver: Deliver[T], specs: dict[str, Spec] | None, stream: "Stream") -> T:
     try:
         result = deliver(specs, stream)
         if stream.error is not None:
@@ -128,11 +150,13 @@ def _deliver(deliver: Deliver[T], specs: dict[str, Spec] | None, source: Iterato
         stream.error = UpdateRefused("These tensors could be read only until `deliver` returned.")
 
 
-class _Stream(Iterator[tuple[str, torch.Tensor]]):
+class Stream(Iterator[tuple[str, torch.Tensor]]):
     """Raises its error again each time, where a generator would go on to look cleanly finished."""
 
-    def __init__(self, source: Iterator[tuple[str, torch.Tensor]]) -> None:
+    def __init__(self, source: Iterator[tuple[str, torch.Tensor]], twins: Mapping[str, list[str]]) -> None:
         self._source = source
+        self.twins = twins
+        """Memory that has several names comes once, under the first. These are the others."""
         self.error: BaseException | None = None
 
     def __next__(self) -> tuple[str, torch.Tensor]:

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -24,6 +24,8 @@ class Naming:
 
     rename: Callable[[str], str] | None
     keep: Callable[[str], bool] | None
+    twins: dict[str, list[str]] = field(default_factory=dict)
+    """For a name in the plan, the other names of the same memory, which the plan leaves out."""
 
     def of_module(self, survey: Survey) -> Plan:
         survey.check()
@@ -31,14 +33,24 @@ class Naming:
         kept = {name: source for name, source in named.items() if self.keep is None or self.keep(name)}
         if any(getattr(model.config, "tie_word_embeddings", False) for model in survey.pretrained.values()):
             _check_ties(kept)
-        return dict(self._renamed(_once(kept.items())))
+        return self._once(kept.items())
 
     def of_state_dict(self, pairs: Iterable[object]) -> Plan:
-        return dict(self._renamed(_once(self._held(pairs))))
+        return self._once(self._held(pairs))
 
     def of_pairs(self, pairs: Iterable[object]) -> Iterator[tuple[str, Source | Converted]]:
         """Ties are not looked for: a generator may reuse one buffer for every tensor."""
         return self._renamed(self._held(pairs))
+
+    def _once(self, sources: Iterable[tuple[str, Source | Converted]]) -> Plan:
+        alike: dict[Hashable, list[tuple[str, Source | Converted]]] = {}
+        for name, source in sources:
+            alike.setdefault(name if isinstance(source, Converted) else source.identity, []).append((name, source))
+        plan = dict(self._renamed(pairs[0] for pairs in alike.values()))
+        for first, (_, *others) in zip(plan, alike.values(), strict=True):
+            twins = dict.fromkeys(final for pair in others for final, _ in self._renamed([pair]))
+            self.twins[first] = [twin for twin in twins if twin not in plan]
+        return plan
 
     def _held(self, pairs: Iterable[object]) -> Iterator[tuple[str, Source]]:
         for pair in pairs:
@@ -80,13 +92,6 @@ def _outline(value: object) -> str:
     if isinstance(value, tuple | list):
         return f"({', '.join(type(item).__name__ for item in value[:4])})"
     return type(value).__name__
-
-
-def _once(sources: Iterable[tuple[str, Source | Converted]]) -> Iterable[tuple[str, Source | Converted]]:
-    first: dict[Hashable, tuple[str, Source | Converted]] = {}
-    for pair in sources:
-        first.setdefault(pair[0] if isinstance(pair[1], Converted) else pair[1].identity, pair)
-    return first.values()
 
 
 def _check_ties(sources: Plan) -> None:

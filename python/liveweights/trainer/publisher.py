@@ -1,37 +1,53 @@
 """`Publisher`: the trainer's handle on one server or on many."""
 
+import contextlib
 import os
 import socket
+import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, Self, TypeVar, get_args
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Self, TypeVar, get_args
 
 import msgspec
-import torch
 
 from liveweights import protocol
-from liveweights.core import digest
 from liveweights.core.manifest import Manifest
-from liveweights.core.tensors import NamedTensors, Patch, Spec
-from liveweights.errors import LiveWeightsError, UpdateRefused, some
-from liveweights.protocol import Digests, Done, InFlight, ManifestInfo, Publish, Receipt, Role, Status
-from liveweights.trainer.baseline import Baseline
-from liveweights.trainer.channels import Broadcast, Channel, SharedMemory, Targets, uses_nccl
+from liveweights.core.tensors import NamedTensors, Spec
+from liveweights.errors import LiveWeightsError, UpdateRefused
+from liveweights.protocol import Done, InFlight, Publish, Receipt, Role, Status
+from liveweights.trainer import recovery
+from liveweights.trainer.background import Background
+from liveweights.trainer.channels import Transport
 from liveweights.trainer.client import Server
-from liveweights.trainer.delivery import deliver
-from liveweights.trainer.gather import Weights, gather
-from liveweights.transport.frames import Outgoing
-from liveweights.transport.ring import host_id
+from liveweights.trainer.decision import Rolling
+from liveweights.trainer.gather import Stream, Weights, gather, gather_jointly
+from liveweights.trainer.leveling import Leveler, Leveling, roll_back
+from liveweights.trainer.manifests import Manifests, Progress, admit, differing, reported
+from liveweights.trainer.ranks import Ranks
+from liveweights.trainer.recovery import prevailing
+from liveweights.trainer.roster import Roster, poll
+from liveweights.trainer.sender import Sender
+from liveweights.trainer.update import Update, summary, warn_of_failures
+
+__all__ = ["Progress", "Publisher", "Transport"]
 
 T = TypeVar("T")
-Transport = Literal["auto", "shm", "broadcast"]
-Progress = Callable[[int], None]
+Specs = dict[str, Spec] | None
+Rename = Callable[[str], str] | None
+Keep = Callable[[str], bool] | None
+
+_PATIENCE_SECONDS = 60.0
+_MAX_SECONDS = 7 * 86400
 
 
 class Publisher:
-    """Sends weights to running servers. Not for use from two threads at once."""
+    """Sends weights to running servers. Calls from several threads take turns.
+
+    `servers` may change between calls. A call goes on without those that fail, as long as `min_servers` are left; by
+    default it needs them all. `timeout` bounds each wait, and `patience` how long one server may hold up the others.
+    """
 
     def __init__(
         self,
@@ -41,21 +57,28 @@ class Publisher:
         api_key: str | None = None,
         *,
         timeout: float = 600.0,
+        min_servers: int | None = None,
+        patience: float | None = None,
     ) -> None:
         if transport not in get_args(Transport):
             raise UpdateRefused(f"Unknown transport {transport!r}; expected one of {', '.join(get_args(Transport))}.")
-        self._is_single = isinstance(urls, str | Server)
+        if min_servers is not None and (not isinstance(min_servers, int) or min_servers < 1):
+            raise UpdateRefused(f"min_servers: expected a whole number, 1 or more, got {min_servers!r}.")
+        patience = min(timeout / 2, _PATIENCE_SECONDS) if patience is None else patience
+        for name, seconds in (("timeout", timeout), ("patience", patience)):
+            if not 0 < seconds <= _MAX_SECONDS:
+                raise UpdateRefused(f"{name}: expected a positive number of seconds, up to a week, got {seconds}.")
         listed = [urls] if isinstance(urls, str | Server) else list(urls)
         self.servers = [url if isinstance(url, Server) else Server(url, api_key, timeout) for url in listed]
-        if not self.servers:
-            raise UpdateRefused("A publisher needs at least one server.")
-        self._transport, self._delta, self._timeout = transport, delta, timeout
-        self._pool = ThreadPoolExecutor(len(self.servers) + 2, "liveweights")
-        self._channels: dict[type, Channel] = {}
-        self._manifests: dict[str, Manifest] = {}
-        self._baselines: dict[Role, Baseline] = {}
-        self._seconds: dict[bool, float] = {}
-        """How long the last update took, with and without deltas."""
+        if len({server.url for server in self.servers}) < len(self.servers):
+            raise UpdateRefused("A server is listed twice.")
+        self.min_servers = min_servers
+        self.last: Receipt | None = None
+        """The target's last update, rollback or pull, on the rank that sent it."""
+        self._timeout, self._patience, self._id = timeout, patience, uuid.uuid4().hex[:12]
+        self._owner = f"{recovery.OWNER} {self._id} in process {os.getpid()} on {socket.gethostname()}"
+        self._sender, self._manifests, self._background = Sender(transport, delta), Manifests(), Background()
+        self._lock = threading.RLock()
 
     def publish(
         self,
@@ -65,90 +88,137 @@ class Publisher:
         role: Role = "target",
         in_flight: InFlight = "keep",
         *,
-        rename: Callable[[str], str] | None = None,
-        keep: Callable[[str], bool] | None = None,
+        rename: Rename = None,
+        keep: Keep = None,
         progress: Progress | None = None,
+        rolling: Rolling | None = None,
     ) -> Receipt:
         """Serve these weights, all or nothing. With a sharded or DDP model, every trainer rank calls this.
 
         Without a `version`, the label is made up. `progress` gets the size of each tensor once it is sent.
         """
 
-        def send(specs: dict[str, Spec] | None, tensors: NamedTensors) -> Receipt:
-            transaction = uuid.uuid4().hex
-            fields = {
-                "source": {"type": "disk", "path": "."},
-                "version": transaction[:12] if version is None else str(version),
-                "role": role,
-                "partial": partial,
-                "in_flight": in_flight,
-                "transaction": transaction,
-                "owner": f"the publisher in process {os.getpid()} on {socket.gethostname()}",
-            }
-            return self._send(_message(Publish, fields), specs, tensors, progress)
+        def send(specs: Specs, stream: Stream) -> Receipt:
+            request = self._request(version, partial, role, in_flight, rolling)
+            update, tensors = self._prepare(request, rolling, specs, stream)
+            return self._note(update.run(reported(tensors, progress) if progress else tensors))
 
-        return gather(weights, send, rename=rename, keep=keep, timeout=self._timeout)
+        with self._turn():
+            return gather(weights, send, rename=rename, keep=keep, timeout=self._timeout)
 
-    def verify(
+    def publish_async(
         self,
         weights: Weights,
+        version: str | int | None = None,
+        partial: bool = False,
         role: Role = "target",
+        in_flight: InFlight = "keep",
         *,
-        rename: Callable[[str], str] | None = None,
-        keep: Callable[[str], bool] | None = None,
-    ) -> list[str]:
+        rename: Rename = None,
+        keep: Keep = None,
+        rolling: Rolling | None = None,
+    ) -> Future[Receipt]:
+        """Like `publish`, but returns once the weights are checked and copied, so that the trainer may change them."""
+        captured: list[tuple[Update, NamedTensors]] = []
+
+        def capture(specs: Specs, stream: Stream) -> str:
+            request = self._request(version, partial, role, in_flight, rolling)
+            update, tensors = self._prepare(request, rolling, specs, stream)
+            captured.append((update, self._background.capture(update.manifest, tensors)))
+            return self._id
+
+        def send() -> Receipt:
+            update, tensors = captured[0]
+            return self._note(update.run(tensors))
+
+        with self._turn():
+            sender, jointly = gather_jointly(weights, capture, rename=rename, keep=keep, timeout=self._timeout)
+            return self._background.start(send, Ranks(self._timeout, apart=sender) if jointly else None)
+
+    def verify(self, weights: Weights, role: Role = "target", *, rename: Rename = None, keep: Keep = None) -> list[str]:
         """The names whose values in serving memory differ from these, on any rank of any server."""
 
-        def compare(specs: dict[str, Spec] | None, tensors: NamedTensors) -> list[str]:
-            manifest = self._manifest(self._statuses(), role)
-            request = _message(protocol.OfRole, {"role": role})
-            reading = [self._pool.submit(server.call, "/weight_digests", request, Digests) for server in self.servers]
-            ours = [
-                (name, part, digest.tensor_digest(part, values.to(manifest.specs[part].dtype)))
-                for name, tensor in _checked(tensors, manifest)
-                for part, values in manifest.split(name, tensor)
-            ]
-            served = [call.result().tensors for call in reading]
-            if unreadable := [name for name, part, _ in ours if any(part not in theirs for theirs in served)]:
-                raise UpdateRefused(f"The server cannot read back {some(unreadable)}.", "unreadable")
-            return list(
-                dict.fromkeys(name for name, part, value in ours if any(theirs[part] != value for theirs in served))
+        def compare(specs: Specs, stream: Stream) -> list[str]:
+            roster = self._roster()
+            manifest, targets = self._manifests.shared_by(roster, roster.statuses(), role)
+            names = differing(roster, targets, role, manifest, admit(manifest, specs, stream, partial=True))
+            warn_of_failures(roster)
+            return names
+
+        with self._turn():
+            return gather(weights, compare, rename=rename, keep=keep, timeout=self._timeout)
+
+    def level(
+        self,
+        weights: Weights | None = None,
+        *,
+        store: str | None = None,
+        in_flight: InFlight = "keep",
+        rename: Rename = None,
+        keep: Keep = None,
+    ) -> Leveling:
+        """End what publishers left open, and bring the stragglers to the fleet's version. No other may be at work.
+
+        They get it from `weights`, from `store` or from this publisher's own copy. Those that cannot are reported.
+        """
+
+        def start() -> Leveler:
+            request = self._request(None, False, "target", in_flight, None)
+            return Leveler(self._sender, self._manifests, self._roster(), request, self.last)
+
+        with self._turn():
+            if weights is None:
+                return start().from_store(store) if store else start().from_copy()
+            return gather(
+                weights, lambda *got: start().from_weights(*got), rename=rename, keep=keep, timeout=self._timeout
             )
 
-        return gather(weights, compare, rename=rename, keep=keep, timeout=self._timeout)
-
     def rollback(self, in_flight: InFlight = "keep") -> Receipt:
-        """Undo the last update."""
-        return self._everywhere("/rollback_weights", _message(protocol.Rollback, {"in_flight": in_flight}), Receipt)[0]
+        """Undo the last update, on the servers that took it."""
+        request = _message(protocol.Rollback, {"in_flight": in_flight})
+        with self._turn():
+            roster = self._roster()
+            if len(roster.servers) == 1:
+                return self._note(summary(roster, roster.ask(roster.servers, "/rollback_weights", request, Receipt)))
+            targets = recovery.settle(roster, self._owner.__eq__, self.last).targets
+            return self._note(roll_back(roster, targets, prevailing(targets.values(), self.last), request))
 
     def pull(self, version: str | None = None, store: str | None = None, in_flight: InFlight = "keep") -> Receipt:
         """Have the servers load a version from a store: by default the newest of the one that they follow."""
         request = _message(protocol.Pull, {"version": version, "store": store, "in_flight": in_flight})
-        return self._everywhere("/pull_weight_version", request, Receipt)[0]
+        with self._turn():
+            return self._note(summary(*self._everywhere("/pull_weight_version", request, Receipt)))
 
     def sleep(self, tags: Sequence[str] | None = None, keep_weights: bool = False) -> str:
         """Give memory back. Unless the weights are kept, `wake` must be followed by a `publish`."""
-        return self._everywhere("/release_memory_occupation", {"tags": tags, "keep_weights": keep_weights}, Done)[
-            0
-        ].message
+        return self._tell("/release_memory_occupation", {"tags": tags, "keep_weights": keep_weights})
 
     def wake(self, tags: Sequence[str] | None = None) -> str:
-        return self._everywhere("/resume_memory_occupation", {"tags": tags}, Done)[0].message
+        return self._tell("/resume_memory_occupation", {"tags": tags})
+
+    def statuses(self) -> dict[str, Status | LiveWeightsError]:
+        """By URL, each server's status, or why there is none. It does not wait for an update that is under way."""
+        return {server.url: status for server, status in poll(self.servers, self._roster().patience).items()}
 
     def status(self) -> Status:
-        return next(iter(self._statuses().values()))
+        """That of a server on the fleet's version."""
+        roster = self._roster()
+        statuses = list(roster.statuses().values())
+        roster.require()
+        return next(filter(prevailing(statuses, self.last).is_on, statuses), statuses[0])
 
     def manifest(self, role: Role = "target") -> Manifest:
         """The names, shapes and dtypes that the servers take."""
-        return self._manifest(self._statuses(), role)
+        roster = self._roster()
+        return self._manifests.shared_by(roster, roster.statuses(), role)[0]
 
     def close(self) -> None:
-        while self._channels:
-            self._channels.popitem()[1].close()
-        self._baselines.clear()
-        self._pool.shutdown(wait=False)
-        for server in self.servers:
-            server.close()
+        """Waits for an update that is under way."""
+        with self._turn():
+            self._background.close()
+            self._sender.close()
+            for server in self.servers:
+                server.close()
 
     def __enter__(self) -> Self:
         return self
@@ -156,124 +226,78 @@ class Publisher:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _send(
-        self, request: Publish, specs: Mapping[str, Spec] | None, tensors: NamedTensors, progress: Progress | None
-    ) -> Receipt:
-        started, role, targets = time.perf_counter(), request.role, self._statuses()
-        manifest = self._manifest(targets, role)
-        if specs is not None:
-            try:
-                manifest.check(specs)
-                if not request.partial:
-                    manifest.check_complete(specs)
-            except UpdateRefused as error:
-                status = next(iter(targets.values()))
-                note = status.unavailable or f'Version "{status.version}" is still being served.'
-                raise UpdateRefused(f"{error} {note}", error.kind) from None
-        tensors = _checked(tensors, manifest, progress, check=specs is None)
-        channel = self._channel(targets)
-        baseline = self._baseline(role, manifest, channel, targets)
-        base = baseline.digest if baseline else None
-        as_delta = base is not None and all(_takes_delta(status, role, base) for status in targets.values())
-        request = msgspec.structs.replace(request, commit=len(targets) == 1, base=base if as_delta else None)
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """An update in the background is part of the turn of the call that started it, so it takes no other."""
+        if self._background.is_this_thread:
+            yield
+            return
+        with self._lock:
+            self._background.wait()
+            yield
 
-        def send(
-            request: Publish, to: Targets, items: Iterable[Outgoing | Patch], claim: Callable[[], str | None]
-        ) -> Any:
-            return deliver(
-                channel, to, self._pool, lambda source: msgspec.structs.replace(request, source=source), items, claim
-            )
+    def _roster(self) -> Roster:
+        servers = list(self.servers)
+        patience = self._patience if len(servers) > 1 else self._timeout
+        needed = self.min_servers or max(len(servers), 1)
+        return Roster(servers=servers, needed=needed, timeout=self._timeout, patience=patience)
 
-        if baseline:
-            items: Iterator[Outgoing | Patch] = baseline.advance(tensors, as_delta)
-        else:
-            items = (Outgoing(name, tensor, (manifest.spec(name) or tensor).dtype) for name, tensor in tensors)
-        answers, bytes_sent = send(request, targets, items, lambda: baseline.digest if baseline and as_delta else None)
-        behind = {
-            s: targets[s]
-            for s, answer in answers.items()
-            if isinstance(answer, LiveWeightsError) and answer.kind == "base"
+    def _request(
+        self, version: str | int | None, partial: bool, role: Role, in_flight: InFlight, rolling: Rolling | None
+    ) -> Publish:
+        transaction = uuid.uuid4().hex + (f"{recovery.TRIED_ON}{rolling.batch}" if rolling and rolling.check else "")
+        fields = {
+            "source": {"type": "disk", "path": "."},  # Each channel puts in its own.
+            "version": transaction[:12] if version is None else str(version),
+            "role": role,
+            "partial": partial,
+            "in_flight": in_flight,
+            "transaction": transaction,
+            "owner": self._owner,
         }
-        if baseline and behind:
-            for _ in items:
-                pass
-            more, more_bytes = send(msgspec.structs.replace(request, base=None), behind, baseline.whole(), lambda: None)
-            answers, bytes_sent = answers | more, bytes_sent + more_bytes
-        receipts = self._decide(request, answers)
-        self._seconds[as_delta] = seconds = time.perf_counter() - started
-        return msgspec.structs.replace(
-            receipts[0],
-            delta=all(receipt.delta for receipt in receipts),
-            bytes_sent=bytes_sent,
-            seconds=seconds,
-            pause_seconds=max(receipt.pause_seconds for receipt in receipts),
+        return _message(Publish, fields)
+
+    def _prepare(
+        self, request: Publish, rolling: Rolling | None, specs: Specs, stream: Stream
+    ) -> tuple[Update, NamedTensors]:
+        """Whatever can be refused before any bytes move."""
+        started, roster = time.perf_counter(), self._roster()
+        # A server that froze in an earlier update of this publisher's may have come back, and still hold it.
+        targets = recovery.settle(roster, self._owner.__eq__, self.last).targets
+        manifest, targets = self._manifests.shared_by(roster, targets, request.role)
+        status = next(iter(targets.values()))
+        note = status.unavailable or f'Version "{status.version}" is still being served.'
+        tensors = admit(manifest, specs, stream, partial=request.partial, note=note)
+        update = Update(
+            sender=self._sender,
+            roster=roster,
+            targets=targets,
+            request=request,
+            manifest=manifest,
+            rolling=rolling,
+            started=started,
         )
+        return update, tensors
 
-    def _decide(self, request: Publish, answers: Mapping[Server, Receipt | LiveWeightsError]) -> list[Receipt]:
-        for answer in answers.values():
-            if isinstance(answer, LiveWeightsError):
-                if not request.commit:
-                    self._everywhere("/abort_weight_update", protocol.Abort(request.transaction), Done)
-                raise answer
-        if request.commit:
-            return [answer for answer in answers.values() if isinstance(answer, Receipt)]
-        return self._everywhere("/commit_weight_update", protocol.Commit(str(request.transaction)), Receipt)
+    def _everywhere(self, path: str, body: Any, reply: type[T]) -> tuple[Roster, dict[Server, T]]:
+        roster = self._roster()
+        # Nothing is begun that is known to fail, and a frozen server costs the short wait for its status.
+        servers = list(roster.statuses()) if len(roster.servers) > 1 else roster.servers
+        roster.require("Nothing was done.")
+        answers = roster.ask(servers, path, body, reply)
+        roster.require("The rest have done it.")
+        return roster, answers
 
-    def _everywhere(self, path: str, body: Any, reply: type[T]) -> list[T]:
-        if len(self.servers) == 1:
-            return [self.servers[0].call(path, body, reply)]
-        return list(self._pool.map(lambda server: server.call(path, body, reply), self.servers))
+    def _tell(self, path: str, body: Any) -> str:
+        with self._turn():
+            roster, answers = self._everywhere(path, body, Done)
+        warn_of_failures(roster)
+        return "\n".join(dict.fromkeys(answer.message for answer in answers.values()))
 
-    def _statuses(self) -> dict[Server, Status]:
-        return dict(zip(self.servers, self._everywhere("/weight_status", {}, Status), strict=True))
-
-    def _manifest(self, targets: Targets, role: Role) -> Manifest:
-        for server, status in targets.items():
-            if role not in status.models:
-                raise UpdateRefused(f"{server.url} has no model in the role {role!r}.", "role")
-        server, status = next(iter(targets.items()))
-        fingerprint = status.models[role].manifest
-        if fingerprint not in self._manifests:
-            self._manifests[fingerprint] = Manifest.from_wire(
-                server.call("/weight_manifest", {"role": role}, ManifestInfo)
-            )
-        return self._manifests[fingerprint]
-
-    def _channel(self, targets: Targets) -> Channel:
-        is_local = {status.host for status in targets.values()} == {host_id()}
-        kind = SharedMemory if self._transport == "shm" or (self._transport == "auto" and is_local) else Broadcast
-        if kind not in self._channels:
-            self._channels[kind] = (
-                SharedMemory(self._timeout) if kind is SharedMemory else Broadcast(self._pool, self._timeout)
-            )
-        return self._channels[kind]
-
-    def _baseline(self, role: Role, manifest: Manifest, channel: Channel, targets: Targets) -> Baseline | None:
-        """Finding changes costs more than copying everything, in memory or over NCCL. Elsewhere both are timed."""
-        wanted = self._delta
-        if wanted is None:
-            may_pay = isinstance(channel, Broadcast) and not uses_nccl(targets)
-            wanted = may_pay and self._seconds.get(True, 0.0) <= self._seconds.get(False, 0.0)
-        if not wanted or all(status.models[role].staging != "plan" for status in targets.values()):
-            self._baselines.pop(role, None)
-        elif role not in self._baselines or self._baselines[role].manifest is not manifest:
-            self._baselines[role] = Baseline(manifest)
-        return self._baselines.get(role)
-
-
-def _takes_delta(status: Status, role: Role, base: str) -> bool:
-    return status.weights == "ready" and status.models[role].staging == "plan" and status.models[role].digest == base
-
-
-def _checked(
-    tensors: NamedTensors, manifest: Manifest, progress: Progress | None = None, check: bool = True
-) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, tensor in tensors:
-        if check:
-            manifest.check({name: Spec.of(tensor)})
-        yield name, tensor
-        if progress:
-            progress(tensor.nbytes)
+    def _note(self, receipt: Receipt) -> Receipt:
+        if receipt.role == "target":
+            self.last = receipt
+        return receipt
 
 
 def _message(kind: type[T], fields: Mapping[str, Any]) -> T:

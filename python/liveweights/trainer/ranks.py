@@ -38,10 +38,13 @@ def initialized() -> bool:
 class Ranks:
     """One call that all ranks of the default process group make together. `timeout` bounds each wait in it."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, apart: str | None = None) -> None:
+        """Calls under the name `apart` have their own rounds and connection, so another thread can make them."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._timeout = timeout
-        self._store = torch._C._distributed_c10d.PrefixStore("liveweights", dist.distributed_c10d._get_default_store())
+        store = dist.distributed_c10d._get_default_store()
+        prefix, store = (f"liveweights-{apart}", store.clone()) if apart else ("liveweights", store)
+        self._store = torch._C._distributed_c10d.PrefixStore(prefix, store)
         self._round = 0
         self._outcome: _Outcome | None = None
 
@@ -68,6 +71,10 @@ class Ranks:
         if self._outcome.error is not None:
             raise self._outcome.error
         return cast(T, self._outcome.result)
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone, and give every rank its result or its error."""
+        return self.run(work if self.rank == 0 else lambda: cast(T, None))
 
     def vote(self, value: int = 0) -> int:
         """Wait for all ranks and return the sum of their values (under 2**24 each). Raises if the call has ended."""
