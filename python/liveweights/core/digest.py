@@ -5,7 +5,7 @@ missing one in about 2**32; it is not a defence against someone who crafts a col
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,7 +81,17 @@ def scan(jobs: Sequence[Job]) -> list[Scan]:
     """Run the jobs: in one compiled call when all is on the CPU, else with torch on the current stream."""
     if all(job.storage.device.type == "cpu" and (job.source is None or job.source.data.is_cpu) for job in jobs):
         return _scan_compiled(jobs)
-    return [scan_with_torch(job) for job in jobs]
+    places: dict[torch.device, list[int]] = {}
+    for index, job in enumerate(jobs):
+        # Bytes that cross between the host and a device are hashed on the device.
+        device = job.source.data.device if job.source and job.storage.device.type == "cpu" else job.storage.device
+        places.setdefault(device, []).append(index)
+    results: dict[int, Scan] = {}
+    for device, indices in places.items():
+        some = [jobs[index] for index in indices]
+        scans = _scan_compiled(some) if device.type == "cpu" else scan_with_torch(some, device)
+        results.update(zip(indices, scans, strict=True))
+    return [results[index] for index in range(len(jobs))]
 
 
 def tensor_digest(name: str, tensor: torch.Tensor) -> int:
@@ -122,40 +132,51 @@ def _scan_compiled(jobs: Sequence[Job]) -> list[Scan]:
     return list(map(Scan, digests.tolist(), finite.tolist()))
 
 
-def scan_with_torch(job: Job) -> Scan:
-    """The same result as the compiled loop, on any device."""
-    memory, (offset, stride, rows, run) = as_bytes(job.storage), job.region
-    low, high = job.window
-    digest, finite = 0, True
+def scan_with_torch(jobs: Sequence[Job], device: torch.device) -> list[Scan]:
+    """The same result as the compiled loop, on any device. It waits for the current stream once, at its end."""
+    results = torch.zeros(len(jobs), 2, dtype=torch.int64, device=device)
+    for job, (digest, not_finite) in zip(jobs, results, strict=True):
+        (exponent, carry, sign), stride = _lanes(job.dtype), job.region.stride
+        for at, held in _steps(job):
+            rows = held
+            if job.source:
+                taken = job.source.data.view(torch.uint8)[at - job.window[0] :].as_strided(held.shape, (stride, 1))
+                held.copy_(taken, non_blocking=True)
+                rows = taken if held.is_cpu else held
+            pages = _in_pages(rows, at % kernels.PAGE, stride)
+            digest += _hash(pages, _seed(job.name), at // kernels.PAGE)
+            not_finite |= (pages.view(torch.int64) & exponent).add_(carry).bitwise_and_(sign).any()
+    return [Scan(digest % MODULUS, not not_finite) for digest, not_finite in results.tolist()]
+
+
+def _steps(job: Job) -> Iterator[tuple[int, torch.Tensor]]:
+    """Some whole rows of the job's memory, or a part of one row, with their place in the whole tensor."""
+    memory, (offset, stride, rows, run), (low, high) = as_bytes(job.storage), job.region, job.window
     at, high = max(low, offset), min(high, offset + (rows - 1) * stride + run)
     while at < high:
-        # A step is some whole rows, or a part of one row.
         row, column = divmod(at - offset, stride)
         if column >= run:
             at += stride - column
             continue
         width = min(run - column, high - at, _DEVICE_CHUNK)
         count = max(1, min((high - at - run) // stride + 1, _DEVICE_CHUNK // stride)) if width == run else 1
-        held = memory[job.at + row * run + column :][: count * width].view(count, width)
-        if job.source:
-            held.copy_(job.source.data.view(torch.uint8)[at - low :].as_strided((count, width), (stride, 1)))
-        digest += _hash_rows(_seed(job.name), held, at, stride)
-        if job.dtype in _EXPONENTS:
-            values = held.view(-1).view(job.dtype)
-            finite &= bool((values.half() if job.dtype.itemsize == 1 else values).isfinite().all())
+        yield at, memory[job.at + row * run + column :][: count * width].view(count, width)
         at += (count - 1) * stride + width
-    return Scan(digest % MODULUS, finite)
 
 
-def _hash_rows(seed: int, rows: torch.Tensor, offset: int, stride: int) -> int:
+def _in_pages(rows: torch.Tensor, lead: int, stride: int) -> torch.Tensor:
     """Lay the rows out in zeroed pages, as in the whole tensor: zeros add nothing to the hash."""
-    first, lead = divmod(offset, kernels.PAGE)
     count = -(-(lead + (len(rows) - 1) * stride + rows.shape[1]) // kernels.PAGE)
-    pages = torch.zeros(count * kernels.PAGE, dtype=torch.uint8, device=rows.device)
+    pages = torch.zeros(count, kernels.PAGE, dtype=torch.uint8, device=rows.device)
     pages.as_strided(rows.shape, (stride, 1), lead).copy_(rows)
-    words = pages.view(torch.int32).view(count, -1).long().bitwise_and_(0xFFFFFFFF)
-    sums = words.mul_(_coefficients(rows.device)).sum(dim=1).cpu().numpy().view(np.uint64)
-    return int((sums * kernels.page_key(np.uint64(seed), np.arange(first, first + count, dtype=np.uint64))).sum())
+    return pages
+
+
+def _hash(pages: torch.Tensor, seed: int, first: int) -> torch.Tensor:
+    """Signed products and sums wrap around to the same bits as the compiled loop's unsigned ones."""
+    keys = kernels.page_key(np.uint64(seed), np.arange(first, first + len(pages), dtype=np.uint64))
+    sums = pages.view(torch.int32).long().bitwise_and_(0xFFFFFFFF).mul_(_coefficients(pages.device)).sum(dim=1)
+    return sums.mul_(torch.from_numpy(keys.view(np.int64)).to(pages.device, non_blocking=True)).sum()
 
 
 @functools.cache
