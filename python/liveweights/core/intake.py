@@ -21,7 +21,13 @@ class Intake:
         self._unfinished: dict[str, tuple[Spec, int]] = {}
 
     def accept(self, bucket: Bucket) -> Bucket:
-        self.manifest.check({item.name: item.spec for item in bucket if item.name not in self._unfinished})
+        specs = {item.name: item.spec for item in bucket}
+        if len(specs) < len(bucket):  # A name came twice, perhaps in two shapes.
+            for item in bucket:
+                self.manifest.check({item.name: item.spec})
+        for name in self._unfinished:
+            specs.pop(name, None)
+        self.manifest.check(specs)
         accepted: Bucket = []
         for item in bucket:
             self.nbytes += item.data.nbytes if isinstance(item, Piece) else len(item.blob)

@@ -1,6 +1,7 @@
 """What `core` needs of a served model, and the walk over the tensors that it holds."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -8,6 +9,8 @@ import torch
 from torch import UntypedStorage, nn
 
 from liveweights.core.tensors import NamedTensors
+
+logger = logging.getLogger(__name__)
 
 
 class Model(Protocol):
@@ -28,37 +31,79 @@ class Model(Protocol):
         """Refresh the tensors that `load` computes, after a write that went around it."""
 
 
-def _slots(modules: Iterable[nn.Module]) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
+def _holders(modules: Iterable[nn.Module]) -> Iterator[dict[str, Any]]:
     for root in modules:
         for module in root.modules():
-            holders: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, vars(module))
-            for holder in holders:
-                yield from ((holder, key, value) for key, value in holder.items() if isinstance(value, torch.Tensor))
+            yield from (module._parameters, module._buffers, vars(module))
+
+
+def _slots(modules: Iterable[nn.Module]) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
+    for holder in _holders(modules):
+        yield from ((holder, key, value) for key, value in holder.items() if isinstance(value, torch.Tensor))
 
 
 def storages_of(tensors: Iterable[torch.Tensor]) -> list[UntypedStorage]:
     return list(dict.fromkeys(t.untyped_storage() for t in tensors if t.numel() and not t.is_meta))
 
 
-def all_storages(modules: Sequence[nn.Module]) -> list[UntypedStorage]:
-    """Behind parameters, buffers, plain tensor attributes and lists of tensors. Aliases count once."""
-    values = (value for root in modules for module in root.modules() for value in vars(module).values())
+def all_tensors(modules: Sequence[nn.Module]) -> list[torch.Tensor]:
+    """Parameters, buffers, plain tensor attributes and lists of tensors."""
+    values = [value for holder in _holders(modules) for value in holder.values()]
     listed = [item for value in values if isinstance(value, list | tuple) for item in value]
-    return storages_of([*(t for _, _, t in _slots(modules)), *(t for t in listed if isinstance(t, torch.Tensor))])
+    return [value for value in (*values, *listed) if isinstance(value, torch.Tensor)]
+
+
+def all_storages(modules: Sequence[nn.Module]) -> list[UntypedStorage]:
+    """Aliases count once."""
+    return storages_of(all_tensors(modules))
 
 
 @contextlib.contextmanager
 def bindings_restored(modules: Sequence[nn.Module]) -> Iterator[Callable[[], bool]]:
-    """Put every attribute back on its memory afterwards. Yields a test of whether any has moved."""
-    saved = [(holder, key, tensor, tensor.data) for holder, key, tensor in _slots(modules)]
+    """Put every attribute back afterwards. Yields a test of whether one has changed in a way that no shadow hides."""
+    holders = [(holder, dict(holder)) for holder in _holders(modules)]
+    tensors = [(holder, key, tensor, tensor.data) for holder, key, tensor in _slots(modules)]
 
-    def place(tensor: object) -> object:
-        return isinstance(tensor, torch.Tensor) and (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+    def moved() -> bool:
+        # A loader may keep a scale as a plain number.
+        return any(_place(holder.get(key)) != _place(data) for holder, key, _, data in tensors) or any(
+            isinstance(now, float) and repr(now) != repr(was.get(key))
+            for holder, was in holders
+            for key, now in holder.items()
+        )
 
     try:
-        yield lambda: any(place(holder.get(key)) != place(data) for holder, key, _, data in saved)
+        yield moved
     finally:
-        for holder, key, tensor, data in saved:
-            holder[key] = tensor
-            if place(tensor) != place(data):
+        for holder, was in holders:
+            holder.clear()
+            holder.update(was)
+        for _, _, tensor, data in tensors:
+            if _place(tensor) != _place(data):
                 tensor.data = data
+
+
+class Addresses:
+    """Where a model's tensors lie now. Post-processing often makes new ones, and CUDA graphs go on reading the old."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._homes = [(holder, key, tensor.data) for holder, key, tensor in _slots(modules) if tensor.numel()]
+
+    def move_back(self) -> None:
+        """Give each tensor that was replaced its old memory, with its new values."""
+        for holder, key, home in self._homes:
+            tensor = holder.get(key)
+            if not isinstance(tensor, torch.Tensor) or tensor.untyped_storage() is home.untyped_storage():
+                continue
+            if _layout(tensor) == _layout(home):
+                tensor.data = home.copy_(tensor.data)
+            else:
+                logger.warning("An update changed the layout of a tensor %r. CUDA graphs must be captured again.", key)
+
+
+def _layout(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _place(tensor: object) -> object:
+    return isinstance(tensor, torch.Tensor) and (tensor.untyped_storage(), tensor.storage_offset(), _layout(tensor))

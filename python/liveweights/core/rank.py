@@ -16,6 +16,9 @@ from liveweights.core.transaction import Transaction
 from liveweights.errors import Conflict, UpdateRefused
 from liveweights.protocol import ModelStatus, Role, State
 
+# Stands for the tensors of a model that has no manifest.
+_EVERYTHING = "every tensor"
+
 
 class Undo(NamedTuple):
     served: Served
@@ -57,7 +60,7 @@ class Rank:
         transaction.go_in_place().run(lambda _: transaction.served.model.derive())
         # Where storage is swapped nobody holds an address, so lost weights cannot have come back this way.
         if not self.shadow.swaps:
-            transaction.written.update(transaction.served.survey.manifest.specs)
+            transaction.written.update(transaction.served.survey.manifest.specs or [_EVERYTHING])
 
     def committed(self, transaction: Transaction, version: str | None, digest: str | None) -> None:
         served, old = transaction.served, transaction.served.contents
@@ -69,7 +72,7 @@ class Rank:
             dummy=old.dummy and bool(stale if transaction.loose else self._needed(served) - written),
             not_rewritten=stale if written else old.not_rewritten,
         )
-        self.memory.wrote(served.role, written if manifest.strict or not written else manifest.specs)
+        self.memory.wrote(served.role, written if manifest.strict or not written else [*manifest.specs, _EVERYTHING])
         self._undo = None if transaction.in_place else Undo(served, transaction.staging.touched, old)
         if not transaction.loose:
             served.unpaired.clear()
@@ -83,16 +86,26 @@ class Rank:
         staging = transaction.staging
         if staging.wrote:
             self._undo = None
-        if isinstance(staging, InPlace):
-            if staging.wrote:
+        try:
+            staging.abort()
+        finally:
+            if staging.torn:
                 self._lose(transaction.served, damaged=True)
-            staging.pack()
+
+    @property
+    def can_rollback(self) -> bool:
+        return self._undo is not None and not (self.transaction and self.transaction.staging.wrote)
 
     def rollback(self) -> Served:
-        if self._undo is None:
+        if self._undo is None or not self.can_rollback:
             raise Conflict("There is nothing to roll back.", "rollback")
-        (served, storages, served.contents), self._undo = self._undo, None
-        self.shadow.exchange(storages)
+        (served, storages, contents), self._undo = self._undo, None
+        try:
+            self.shadow.exchange(storages)
+        except Exception:
+            self._lose(served, damaged=True)
+            raise
+        served.contents = contents
         self._forget_shared_digests(served)
         return served
 
@@ -125,7 +138,7 @@ class Rank:
 
     def reclaim(self, tags: Sequence[str]) -> None:
         """The part of a resume that can fail. It can be repeated, and the state changes only with `resumed`."""
-        for tag in self._paused.intersection(tags):
+        for tag in [tag for tag in tags if tag in self._paused]:
             self.saver.resume(tag)
             self._paused.remove(tag)
         if WEIGHTS in tags and self._stash:
@@ -143,7 +156,7 @@ class Rank:
         ]
         return State(
             models={role: self._status(served) for role, served in self.served.items()},
-            can_rollback=self._undo is not None and not (self.transaction and self.transaction.staging.wrote),
+            can_rollback=self.can_rollback,
             memory={tag: "released" if tag in memory.released else "resident" for tag in TAGS},
             away=[tag for tag in TAGS if tag in memory.released and (tag != CUDA_GRAPH or tag in self.saver.frees)],
             frees_memory=bool(self.saver.frees),
@@ -169,7 +182,7 @@ class Rank:
         return served.survey.manifest.required - served.survey.plan.elsewhere
 
     def _lose(self, served: Served, *, damaged: bool) -> None:
-        self.memory.lose(served.role, self._needed(served), damaged=damaged)
+        self.memory.lose(served.role, self._needed(served) or [_EVERYTHING], damaged=damaged)
         served.contents = replace(served.contents, digest=None, not_rewritten=frozenset())
         served.unpaired.clear()
 

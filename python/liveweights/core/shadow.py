@@ -1,6 +1,7 @@
 """The second copy of the weights, which staging fills and a commit exchanges with the live one."""
 
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import UntypedStorage
@@ -20,6 +21,8 @@ class Shadow:
         self.device = device
         self.swaps = swaps
         self._twins: dict[UntypedStorage, UntypedStorage] = {}
+        self._scratch: dict[torch.device, torch.Tensor] = {}
+        self._unpin: list[Callable[[], object]] = []
 
     def __call__(self, live: UntypedStorage) -> UntypedStorage:
         return self._twins[live]
@@ -27,21 +30,20 @@ class Shadow:
     def cover(self, storages: Iterable[UntypedStorage]) -> None:
         if not (new := [storage for storage in storages if storage not in self._twins]):
             return
-        sizes = [storage.nbytes() for storage in new]
+        on_host = [storage for storage in new if "cpu" in (storage.device.type, self.device.type)]
         try:
-            if self.device.type == new[0].device.type == "cpu":
-                twins = pages.allocate(sizes)
-            else:
-                pinned = self.device.type == "cpu"
-                empty = (torch.empty(size, dtype=torch.uint8, device=self.device, pin_memory=pinned) for size in sizes)
-                twins = [tensor.untyped_storage() for tensor in empty]
-        except (OSError, torch.OutOfMemoryError) as error:
+            # Now, so that a commit needs no memory and cannot fail for the lack of it.
+            for device in {storage.device for storage in new} - self._scratch.keys():
+                self._scratch[device] = _empty(_EXCHANGE_BYTES["cpu" if device.type == "cpu" else "cuda"], device)
+            twins = {live: _empty(live.nbytes(), live.device).untyped_storage() for live in set(new) - set(on_host)}
+            twins.update(zip(on_host, self._allocate_on_host(on_host), strict=True))
+        except (OSError, torch.OutOfMemoryError, torch.cuda.CudaError) as error:
             raise UpdateRefused(
-                f"No room on {self.device} for a shadow of {sum(sizes)} bytes. Lower --mem-fraction-static, "
-                "or set LIVEWEIGHTS_SHADOW=host or LIVEWEIGHTS_STAGING=in_place.",
+                f"No room on {self.device} for a shadow of {sum(storage.nbytes() for storage in new)} bytes. "
+                "Lower --mem-fraction-static, or set LIVEWEIGHTS_SHADOW=host or LIVEWEIGHTS_STAGING=in_place.",
                 "memory",
             ) from error
-        self._twins.update(zip(new, twins, strict=True))
+        self._twins.update(twins)
 
     def swap(self, storages: Iterable[UntypedStorage]) -> None:
         """Exchange addresses below the tensors, so that every view and alias follows."""
@@ -54,13 +56,34 @@ class Shadow:
             self.swap(storages)
             return
         for storage in storages:
-            step = _EXCHANGE_BYTES["cpu" if storage.device.type == "cpu" else "cuda"]
+            scratch = self._scratch[storage.device]
+            step = len(scratch)
             for live, twin in zip(as_bytes(storage).split(step), as_bytes(self(storage)).split(step), strict=True):
-                old = live.clone()
+                old = scratch[: len(live)].copy_(live)
                 live.copy_(twin, non_blocking=True)
                 twin.copy_(old, non_blocking=True)
+        # The next to touch the shadow is a helper thread, on another stream or on the host.
+        for device in self._scratch:
+            if device.type != "cpu":
+                torch.accelerator.current_stream(device).synchronize()
 
     def drop(self) -> None:
+        while self._unpin:
+            self._unpin.pop()()
         # After a swap, a mapping holds live storages too, and outlives its twins.
-        pages.give_back(twin for live, twin in self._twins.items() if live.device.type == "cpu")
+        pages.give_back(twin for twin in self._twins.values() if twin.device.type == "cpu")
         self._twins.clear()
+        self._scratch.clear()
+
+    def _allocate_on_host(self, lives: Sequence[UntypedStorage]) -> list[UntypedStorage]:
+        twins = pages.allocate([live.nbytes() for live in lives])
+        if any(live.device.type == "cuda" for live in lives):
+            # Torch's pinned allocator rounds each size up to a power of two, and keeps what is freed.
+            start, stop, runtime = twins[0].data_ptr(), twins[-1].data_ptr() + twins[-1].nbytes(), torch.cuda.cudart()
+            torch.cuda.check_error(runtime.cudaHostRegister(start, stop - start, 0))
+            self._unpin.append(weakref.finalize(self, runtime.cudaHostUnregister, start))
+        return twins
+
+
+def _empty(nbytes: int, device: torch.device) -> torch.Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, device=device)

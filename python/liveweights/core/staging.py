@@ -12,6 +12,7 @@ from torch import UntypedStorage
 
 from liveweights.core.intake import require_finite
 from liveweights.core.loading import Batches
+from liveweights.core.model import Addresses
 from liveweights.core.plan import Image, Share, Span
 from liveweights.core.served import Served
 from liveweights.core.shadow import Shadow
@@ -30,6 +31,9 @@ class Staging(abc.ABC):
         self.served, self.plan, self.shadow, self.between_steps = served, served.survey.plan, shadow, between_steps
         self.wrote = False
         """Whether the shadow, or in place the model, no longer holds what it did."""
+        self.torn = False
+        """Whether the model is neither what it was nor what was sent, should the update end now."""
+        self._exchanged = False
         self.touched: set[UntypedStorage] = set()
         self.batches = Batches(served.survey.manifest, self._load, {})
 
@@ -49,7 +53,14 @@ class Staging(abc.ABC):
         """Complete what is staged, and return this rank's share of its digest."""
 
     def commit(self) -> None:
+        self.torn = True
         self.shadow.exchange(self.touched)
+        self.torn, self._exchanged = False, not self._exchanged
+
+    def abort(self) -> None:
+        """This may follow `commit`, when another rank's has failed."""
+        if self._exchanged:
+            self.commit()
 
     def _load(self, tensors: NamedTensors) -> None:
         self.between_steps(lambda: self.served.model.load(tensors))
@@ -102,6 +113,7 @@ class ByPlan(Staging):
         while stale := {name for s in self.touched for name, _ in self.plan.contents.get(s, ())} - self._current:
             self._fill(stale)
         required = self.served.survey.manifest.required
+        self._read(self._current - required - self._shares.keys())  # A delta may have put NaN in an optional tensor.
         known = (share for name, share in self._shares.items() if name in required)
         return Share.sum([*known, self._read(required - self._shares.keys())])
 
@@ -163,7 +175,7 @@ class InPlace(Staging):
         """Without `repacks` this is one bucket of many, and the loader runs alone, as stock runs it."""
         super().__init__(served, shadow, between_steps)
         self._repacks = repacks and served.survey.method == "in_place"
-        self._unpacked = False
+        self._unpacked: Addresses | None = None
         if not repacks:
             self.batches.unpaired = served.unpaired
 
@@ -176,25 +188,32 @@ class InPlace(Staging):
 
     def open(self, storage: UntypedStorage) -> UntypedStorage:
         self.batches.flush()
-        self.wrote = True
+        self.wrote = self.torn = True
         return storage
 
     def run(self, write: Callable[[torch.nn.Module], None]) -> None:
         """Let other code write to the model as it likes."""
         self.batches.flush()
         self.unpack()
-        self.wrote = True
+        self.wrote = self.torn = True
         self.between_steps(lambda: write(self.served.model.modules[0]))
 
     def unpack(self) -> None:
         if self._repacks and not self._unpacked:
-            self._unpacked = True
-            self.between_steps(self.served.model.unpack)
+            self._unpacked = Addresses(self.served.model.modules)
+            self._repack(self.served.model.unpack)
 
     def pack(self) -> None:
-        if self._unpacked:
-            self._unpacked = False
-            self.between_steps(self.served.model.pack)
+        addresses, self._unpacked = self._unpacked, None
+        if addresses:
+            self._repack(self.served.model.pack)
+            self._repack(addresses.move_back)
+
+    def commit(self) -> None:
+        """All is where it belongs already."""
+
+    def abort(self) -> None:
+        self.pack()
 
     def finish(self) -> Share | None:
         self.batches.finish()
@@ -203,5 +222,10 @@ class InPlace(Staging):
 
     def _load(self, tensors: NamedTensors) -> None:
         self.unpack()
-        self.wrote = True
+        self.wrote = self.torn = True
         super()._load(tensors)
+
+    def _repack(self, step: Callable[[], None]) -> None:
+        was_torn, self.torn = self.torn, True
+        self.between_steps(step)
+        self.torn = was_torn

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterable
 
 from liveweights.core.plan import Span
+from liveweights.errors import UpdateRefused
 
 
 class Stash:
@@ -12,10 +13,15 @@ class Stash:
     def __init__(self, spans: Iterable[Span], folder: str | None = None) -> None:
         spans = list(spans)
         self._filed = [span for span in spans if folder is not None and span.storage.device.type == "cpu"]
-        self._file = tempfile.TemporaryFile(dir=folder) if self._filed else None  # noqa: SIM115
-        if self._file:
-            self._file.writelines(span.view().numpy().data for span in self._filed)
-            self._file.flush()
+        try:
+            self._file = tempfile.TemporaryFile(dir=folder) if self._filed else None  # noqa: SIM115
+            if self._file:
+                self._file.writelines(span.view().numpy().data for span in self._filed)
+                self._file.flush()
+        except OSError as error:
+            size = sum(span.stop - span.start for span in self._filed)
+            message = f"Cannot keep {size} bytes in {folder}: {error.strerror}. Set LIVEWEIGHTS_STASH_FOLDER."
+            raise UpdateRefused(message, "memory") from error
         filed = set(self._filed)
         self._copies = [(span, span.view().to("cpu", copy=True)) for span in spans if span not in filed]
 

@@ -1,6 +1,5 @@
 """At start-up, learn how a model loads: trace a copy plan, then prove it against the loader on random values."""
 
-import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
@@ -49,11 +48,12 @@ def survey(
     `manifest` is the start-up checkpoint's. `shared` storages belong to another role, which alone updates them.
     """
     storages = all_storages(model.modules)
+    primary = set(all_storages(model.modules[:1]))
     stash = Stash(map(Span.whole, storages))
     try:
         with bindings_restored(model.modules) as moved:
             traced = _trace(model, manifest.specs, set(storages), shared)
-            manifest = _refine(manifest, traced, set(all_storages(model.modules[:1])), gather)
+            manifest = _refine(manifest, traced, primary, gather)
             computed = set().union(*gather(traced.computed))
             mine = {name: blocks for name, blocks in traced.blocks.items() if name not in computed}
             regions = gather({name: [block.region for block in blocks] for name, blocks in mine.items()})
@@ -66,7 +66,7 @@ def survey(
 def _trace(model: Model, specs: Mapping[str, Spec], held: set[UntypedStorage], shared: Set[UntypedStorage]) -> Trace:
     try:
         model.unpack()
-        traced = trace(model.load, specs)
+        traced = trace(model, specs)
     except Exception:  # A loader may do anything with its tensors, and then has no plan.
         logger.info("The loader cannot be traced, so there is no copy plan.", exc_info=True)
         return Trace(computed=set(specs))
@@ -121,7 +121,13 @@ def _prove(
     derived = [gap.storage for gap, old, new in zip(gaps, before, after, strict=True) if old != new]
 
     names = list(plan.blocks)
-    ranks = gather((plan.read(names), repacks, bool(derived)))
+    # Memory that the model has let go of still holds what was loaded, and says nothing of what is served.
+    held = set(all_storages(model.modules))
+    mine = [
+        share if all(block.storage in held for block in plan.blocks[name]) else Share(skew=1)
+        for name, share in zip(names, plan.read(names), strict=True)
+    ]
+    ranks = gather((mine, repacks, bool(derived)))
     read = map(Share.sum, zip(*(shares for shares, _, _ in ranks), strict=True))
     proved = {
         name: plan.blocks[name] for name, share in zip(names, read, strict=True) if share == Share(sent.get(name, -1))
@@ -142,15 +148,17 @@ def _prove(
 
 
 def _noise(specs: Mapping[str, Spec], sent: dict[str, int], device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
-    """The same values on every rank, and different ones for each tensor. Notes each tensor's digest in `sent`."""
+    """The same values on every rank, and different ones for each tensor. Notes each tensor's digest in `sent`.
+
+    They are views of one pool, since a loader may hold them all at once, and a rank has no room for a whole model.
+    """
     noise = torch.rand(_NOISE, generator=torch.Generator().manual_seed(0)).to(device) + 0.5
-    pools = {
-        dtype: (noise if dtype.is_floating_point else noise * 64).to(dtype).repeat(2)
-        for dtype in {s.dtype for s in specs.values()}
-    }
-    for (name, spec), start in zip(specs.items(), itertools.count(0, 7919), strict=False):
-        period = pools[spec.dtype][start % _NOISE :][: min(_NOISE, spec.numel)]
-        tensor = period.repeat(-(-spec.numel // _NOISE))[: spec.numel].view(spec.shape)
+    pools = {}
+    for dtype in {spec.dtype for spec in specs.values()}:
+        largest = max(spec.numel for spec in specs.values() if spec.dtype == dtype)
+        pools[dtype] = (noise if dtype.is_floating_point else noise * 64).to(dtype).repeat(largest // _NOISE + 2)
+    for index, (name, spec) in enumerate(specs.items()):
+        tensor = pools[spec.dtype][index * 7919 % _NOISE :][: spec.numel].view(spec.shape)
         sent[name] = tensor_digest(name, tensor)
         yield name, tensor
 

@@ -5,7 +5,7 @@ copies on a thread pool.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +13,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from liveweights.core.digest import Region
+from liveweights.core.model import Model, all_tensors
 from liveweights.core.plan import Block
-from liveweights.core.tensors import NamedTensors, Spec
+from liveweights.core.tensors import Spec
 
 aten = torch.ops.aten
 Part = tuple[str, torch.Tensor]
@@ -40,11 +41,14 @@ class Trace:
                 at += region.nbytes
 
 
-def trace(load: Callable[[NamedTensors], object], specs: Mapping[str, Spec]) -> Trace:
+def trace(model: Model, specs: Mapping[str, Spec]) -> Trace:
     """Whatever the loader does besides moving these tensors, such as zeroing padding, really happens."""
     result = Trace()
     views = ((name, torch.empty(spec.shape, dtype=spec.dtype, device="meta")) for name, spec in specs.items())
-    load((name, _Probe(result, view, [(name, view)])) for name, view in views)
+    model.load((name, _Probe(result, view, [(name, view)])) for name, view in views)
+    # A tensor that the loader keeps, and never copies, would otherwise pass for one that it ignores.
+    kept = (tensor for tensor in all_tensors(model.modules) if isinstance(tensor, _Probe))
+    result.computed.update(name for probe in kept for name, _ in probe.parts)
     return result
 
 
