@@ -104,6 +104,11 @@ class ServerProcess:
                 time.sleep(0.1)
         raise self._unavailable(f"ended with status {self._server.returncode}")
 
+    def raise_if_ended(self, within: float = 0.0) -> None:
+        """Raise a `ServerUnavailable` with the log if the server has ended, or does in `within` seconds."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            raise self._unavailable(f"ended with status {self._server.wait(within)}")
+
     def stop(self) -> None:
         """End the server's processes and wait for them. Calling it again does nothing."""
         # Children first: a scheduler that fails signals its parent, whoever has become that.
