@@ -1,5 +1,6 @@
 """Runs SGLang's HTTP server in this process: `python -m liveweights.server.launch [any SGLang flag]`."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -7,6 +8,8 @@ import sys
 
 def serve(argv: list[str]) -> None:
     """Serve until stopped, on an accelerator where there is one and on the CPU platform otherwise."""
+    # Collecting during SGLang's imports finds nothing, and takes a sixth of their time.
+    gc.disable()
     from sglang.launch_server import run_server
     from sglang.srt.platforms import current_platform
     from sglang.srt.plugins import load_plugins
@@ -17,6 +20,8 @@ def serve(argv: list[str]) -> None:
 
     load_plugins()
     server_args = prepare_server_args(argv)
+    gc.freeze()
+    gc.enable()
     # A draft's schedulers have to import Triton afresh, as an interpreter.
     if isinstance(current_platform, PlainCpuPlatform) and server_args.speculative_algorithm is None:
         _fork_workers()
