@@ -1,0 +1,111 @@
+"""Generation over a fleet: each share of a batch goes to the least busy server that is recent enough."""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent import futures
+from typing import Any
+
+import httpx
+
+from liveweights.adapters.completion import Completion, Prompt, completions, decoded, generate_request
+from liveweights.errors import ServerUnavailable, UpdateRefused
+from liveweights.fleet.crew import Crew
+from liveweights.fleet.member import Instance
+
+# A request that ends every server that it reaches must not end the fleet.
+MAX_LOST_SERVERS = 3
+# Long enough for an actor to report a server that has ended.
+_NOTICE_SECONDS = 5.0
+_CONNECT_SECONDS = 10.0
+
+
+class Router:
+    def __init__(self, crew: Crew, api_key: str | None, timeout: float) -> None:
+        self._crew, self._timeout = crew, timeout
+        self._http = httpx.Client(
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            # SGLang closes an idle connection after 5 seconds.
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2.0),
+            timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+            trust_env=False,
+        )
+
+    def generate(self, prompts: Sequence[Prompt], max_lag: int | None, options: dict[str, Any]) -> list[Completion]:
+        if max_lag is not None and (not isinstance(max_lag, int) or max_lag < 0):
+            raise UpdateRefused(f"max_lag: expected None or a whole number, 0 or more, got {max_lag!r}.")
+        generate_request(prompts, **options)  # All are checked before any is sent.
+        size = -(-len(prompts) // max(1, len(self._crew.serving(max_lag))))
+        bodies = [generate_request(prompts[at : at + size], **options) for at in range(0, len(prompts), size)]
+        with futures.ThreadPoolExecutor(len(bodies), "liveweights-generate") as pool:
+            replies = pool.map(lambda body: self._ask(body, max_lag), bodies)
+            return [completion for reply in replies for completion in completions(reply)]
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _ask(self, body: dict[str, Any], max_lag: int | None) -> Any:
+        """Generation changes nothing, so it can be sent again."""
+        deadline = time.monotonic() + self._timeout
+        failures: dict[Instance, str] = {}
+        lost = 0
+        while lost < MAX_LOST_SERVERS:
+            instance = self._take(max_lag, failures, deadline)
+            try:
+                reply = decoded(self._post(instance, body))
+            except (httpx.ReadTimeout, httpx.WriteTimeout):
+                message = f"{instance.server.url} did not answer in {self._timeout:g} seconds."
+                raise ServerUnavailable(message, "timeout") from None
+            except httpx.TransportError as error:
+                failures[instance] = f"Lost {instance.server.url}: {error!r}."
+                # One that was dead before the request came did not die of it.
+                lost += not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+                if not self._untried(max_lag, failures):
+                    futures.wait([each.gone for each in failures], _NOTICE_SECONDS, futures.FIRST_COMPLETED)
+            except ServerUnavailable as error:
+                failures[instance] = str(error)
+            else:
+                with self._crew.changed:
+                    instance.answered += 1
+                return reply
+            finally:
+                with self._crew.changed:
+                    instance.running -= 1
+        raise ServerUnavailable(f"{lost} servers died with this request, so it was given up. " + _all(failures))
+
+    def _take(self, max_lag: int | None, failures: dict[Instance, str], deadline: float) -> Instance:
+        """Waits while a server is on its way, but not when all are there and have refused, as in their sleep."""
+        crew = self._crew
+        with crew.changed:
+            while not (untried := self._untried(max_lag, failures)):
+                coming = any(not member.failed and member.instance not in failures for member in crew.members)
+                if not coming or not crew.changed.wait(deadline - time.monotonic()):
+                    wanted = "" if max_lag is None else f" within {max_lag} versions of the newest"
+                    raise ServerUnavailable(f"No server{wanted} can generate. {_all(failures)} {crew.describe()}")
+            instance = min(untried, key=lambda each: (each.running, each.asked))
+            instance.running, instance.asked = instance.running + 1, time.monotonic()
+            return instance
+
+    def _untried(self, max_lag: int | None, failures: dict[Instance, str]) -> list[Instance]:
+        return [instance for instance in self._crew.serving(max_lag) if instance not in failures]
+
+    def _post(self, instance: Instance, body: dict[str, Any]) -> httpx.Response:
+        """A node that loses power closes no connection, so Ray's word that it is gone ends the wait too."""
+        response: futures.Future[Any] = futures.Future()
+
+        def post() -> None:
+            try:
+                response.set_result(self._http.post(f"{instance.server.url}/generate", json=body))
+            except Exception as error:  # It is raised in the caller's thread.
+                response.set_exception(error)
+
+        threading.Thread(target=post, name="liveweights-request", daemon=True).start()
+        futures.wait([response, instance.gone], return_when=futures.FIRST_COMPLETED)
+        if not response.done():
+            raise httpx.ReadError("The server is gone.")
+        answer: httpx.Response = response.result()
+        return answer
+
+
+def _all(failures: dict[Instance, str]) -> str:
+    return " ".join(list(failures.values())[:MAX_LOST_SERVERS])
