@@ -16,6 +16,7 @@ from liveweights.protocol import MAX_NAME, MAX_TENSORS, ManifestInfo
 
 logger = logging.getLogger(__name__)
 
+MAX_AXES = 64
 # SGLang's fused modules, and the checkpoint's modules that each stacks along its first axis.
 FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -74,6 +75,8 @@ class Manifest:
         for name, got in specs.items():
             if len(name) > MAX_NAME:
                 raise UpdateRefused(f"{name[:80]}...: a name has at most {MAX_NAME} characters.", "limit")
+            if len(got.shape) > MAX_AXES:
+                raise UpdateRefused(f"{name}: a shape has at most {MAX_AXES} axes, got {len(got.shape)}.", "limit")
             if (expected := self.spec(name)) is None:
                 if name not in self.ignored:
                     unknown.append(name)

@@ -22,7 +22,11 @@ class Checkpoint:
 
     def __init__(self, path: str | os.PathLike[str], revision: str | None = None) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        for file in _weight_files(locate(os.fspath(path), revision)):
+        try:
+            files = _weight_files(locate(os.fspath(path), revision))
+        except OSError as error:
+            raise UpdateRefused(f"{error.filename}: {error.strerror}.", "file") from error
+        for file in files:
             tensors = _map(file)
             if twice := tensors.keys() & self.tensors.keys():
                 raise UpdateRefused(f"{file}: another file in the folder also holds {some(sorted(twice))}.", "file")
@@ -37,9 +41,11 @@ class Checkpoint:
 
 
 def locate(path: str, revision: str | None = None) -> Path:
-    local = Path(path).expanduser()
+    local = Path(os.path.expanduser(path))
     if path and local.exists():
         return local
+    if path.count("/") > 1 or not path[:1].isalnum():  # No name on the hub looks like that.
+        raise UpdateRefused(f"{path}: no such folder or file.", "file")
     try:
         for main, pattern in _LAYOUTS:
             wanted = [pattern, f"{main}.index.json"]
@@ -54,14 +60,23 @@ def locate(path: str, revision: str | None = None) -> Path:
 
 def _weight_files(folder: Path) -> list[Path]:
     if folder.is_file():
-        return [folder]
+        return _shards(folder) if folder.suffix == ".json" else [folder]
     for main, pattern in _LAYOUTS:
-        # As in transformers, a single file wins over an index that an earlier save left behind.
-        if (folder / main).exists():
-            return [folder / main]
-        if (index := folder / f"{main}.index.json").exists():
+        single, index = folder / main, folder / f"{main}.index.json"
+        # macOS leaves a hidden "._" file beside each one that it copies.
+        files = sorted(f for f in folder.glob(pattern) if f.name not in _ADAPTER_FILES and not f.name.startswith("."))
+        # Saving again with another shard size removes the old shards, but neither an old index nor an old single file.
+        if single in files and index.exists() and any("-of-" in file.name for file in files):
+            raise UpdateRefused(
+                f"{folder} holds both {main} and shards, so one is left from an earlier save. "
+                f"Remove that, or give the path of {main} or of {index.name}.",
+                "file",
+            )
+        if single in files:
+            return [single]
+        if index.exists():
             return _shards(index)
-        if files := sorted(file for file in folder.glob(pattern) if file.name not in _ADAPTER_FILES):
+        if files:
             return files
     if any((folder / name).exists() for name in _ADAPTER_FILES):
         raise UpdateRefused(
@@ -69,20 +84,28 @@ def _weight_files(folder: Path) -> list[Path]:
             "or save the result of merge_and_unload().",
             "file",
         )
-    raise UpdateRefused(f"{folder} holds no *.safetensors and no pytorch_model*.bin.", "file")
+    inner = {
+        file.parent for _, pattern in _LAYOUTS for up in ("*", "snapshots/*") for file in folder.glob(f"{up}/{pattern}")
+    }
+    hint = f" These folders in it do: {some(sorted(str(each.relative_to(folder)) for each in inner))}." if inner else ""
+    raise UpdateRefused(f"{folder} holds no *.safetensors and no pytorch_model*.bin.{hint}", "file")
 
 
 def _shards(index: Path) -> list[Path]:
     try:
         files = [index.parent / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UpdateRefused(f"{index}: expected JSON with a weight_map ({error!r}).", "file") from error
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UpdateRefused(f"{index}: expected JSON with a weight_map ({error!s:.200}).", "file") from error
+    if not files:
+        raise UpdateRefused(f"{index}: its weight_map is empty.", "file")
     if missing := [file.name for file in files if not file.exists()]:
         raise UpdateRefused(f"{index} lists shards that are missing: {some(missing)}.", "file")
     return files
 
 
 def _map(file: Path) -> dict[str, torch.Tensor]:
+    if not file.exists():
+        raise UpdateRefused(f"{file} is a link to {file.resolve()}, which is gone.", "file")
     try:
         if file.suffix == ".safetensors":
             return safetensors.torch.load_file(file)
