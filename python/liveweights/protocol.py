@@ -10,12 +10,14 @@ MAX_PATH = 4096
 MAX_TENSORS = 1_000_000
 MAX_BUCKET_BYTES = 64 << 30
 MAX_GROUPS = 256
+MAX_SECONDS = 7 * 86400
 
 Role = Literal["target", "draft"]
 InFlight = Literal["keep", "retract", "drain", "abort"]
 Method = Literal["plan", "loader", "in_place"]
 Condition = Literal["ready", "unwritten", "damaged", "released"]
 Label = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL)]
+Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 Location = Annotated[str, Meta(min_length=1, max_length=MAX_PATH)]
 
 
@@ -95,6 +97,8 @@ class Join(Message, kw_only=True):
     rank_offset: Annotated[int, Meta(gt=0, lt=2**20)]
     world_size: Annotated[int, Meta(gt=1, le=2**20)]
     backend: Literal["gloo", "nccl"]
+    timeout: Seconds | None = None
+    """For a gloo collective, where the server's own is too long to wait for a frozen member."""
 
 
 class Relay(Message, kw_only=True):
@@ -103,7 +107,7 @@ class Relay(Message, kw_only=True):
     address: Label
     port: Annotated[int, Meta(gt=0, lt=65536)]
     token: Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
-    patience: Annotated[float, Meta(gt=0, le=7 * 86400)]
+    patience: Seconds
     """How long one reader may hold up the others."""
 
 

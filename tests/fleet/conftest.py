@@ -24,7 +24,7 @@ def start(nursery, stack):
     """Start `count` servers with the arguments of `StandIn`."""
 
     def start(count=1, **arguments):
-        servers = [nursery.fork("server", **{"timeout": 120.0, **arguments}) for _ in range(count)]
+        servers = [nursery.fork("servers", **{"timeout": 120.0, **arguments}) for _ in range(count)]
         return [stack.enter_context(server) for server in servers]
 
     return start

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -34,7 +35,7 @@ class Forked(StandInProcess):
     def freeze(self):
         self.process.suspend()
         while self.process.status() != psutil.STATUS_STOPPED:
-            os.sched_yield()
+            time.sleep(0.01)
 
     def thaw(self):
         self.process.resume()
@@ -56,6 +57,7 @@ class Nursery:
             stdout=subprocess.PIPE,
             text=True,
         )
+        assert self._process.stdout.readline(), "The nursery did not start."
 
     def fork(self, job, **arguments):
         print(json.dumps([job, arguments]), file=self._process.stdin, flush=True)
@@ -69,8 +71,8 @@ def _announce(url=""):
     print(json.dumps([os.getpid(), url]), flush=True)
 
 
-def _server(**arguments):
-    _announce(StandIn(**arguments).url)
+def _servers(count=1, **arguments):
+    _announce(" ".join(StandIn(**arguments).url for _ in range(count)))
     signal.pause()
 
 
@@ -104,12 +106,13 @@ def _serve():
     delta.apply(old, delta.encode(old.clone(), new))
     StandIn().stop()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    _announce()
     for line in sys.stdin:
         job, arguments = json.loads(line)
         if not os.fork():
             try:
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-                {"server": _server, "publisher": _publisher}[job](**arguments)
+                {"servers": _servers, "publisher": _publisher}[job](**arguments)
             except BaseException:
                 traceback.print_exc()
             finally:

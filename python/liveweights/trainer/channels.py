@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from liveweights.errors import LiveWeightsError, ServerUnavailable
-from liveweights.protocol import Done, Join, RingSource, StreamSource
+from liveweights.protocol import MAX_SECONDS, Done, Join, RingSource, StreamSource
 from liveweights.trainer.client import Server
 from liveweights.trainer.delivery import Calls, Channel, Sending
 from liveweights.trainer.relays import Relays
@@ -76,6 +76,8 @@ class SharedMemory:
 class Broadcast:
     """Keeps its group for as long as the same servers are in it."""
 
+    _calls: Calls
+
     def __init__(self) -> None:
         self.bytes_sent = 0
         self._group: Group | None = None
@@ -90,7 +92,7 @@ class Broadcast:
         if self._group:
             calls.ask(targets, StreamSource(group=self._group.name))
             self._sender = StreamSender(self._group, calls.patience)
-        self.bytes_sent = 0
+        self._calls, self.bytes_sent = calls, 0
         yield self
 
     def slot(self) -> torch.Tensor:
@@ -122,6 +124,7 @@ class Broadcast:
             yield
         except GroupBroken:
             self._drop()
+            self._calls.recall(self._members)
 
     def _drop(self) -> None:
         """The connections close with the last reference, which lets the servers' ranks out of their collective."""
@@ -141,6 +144,7 @@ def _form(targets: Targets, calls: Calls) -> Group | None:
         rank_offset=1,
         world_size=1 + sum(status.ranks for status in targets.values()),
         backend="nccl" if uses_nccl(targets) else "gloo",
+        timeout=None if calls.alone else min(2 * calls.patience, MAX_SECONDS),
     )
     timeout = timedelta(seconds=calls.patience)
     # Given only a port, the store would listen on every interface.

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -12,9 +13,9 @@ import torch
 
 from liveweights.core.tensors import Patch, copy_into
 from liveweights.errors import LiveWeightsError, ServerUnavailable
-from liveweights.protocol import Publish, Receipt, RingSource, StreamSource
+from liveweights.protocol import Abort, Done, Publish, Receipt, RingSource, Status, StreamSource
 from liveweights.trainer.client import Server
-from liveweights.trainer.roster import COLLATERAL, Roster, Targets, spawn
+from liveweights.trainer.roster import COLLATERAL, STATUS_SECONDS, Roster, Targets, spawn
 from liveweights.transport.frames import Header, Outgoing, Packer, Sink
 
 CURABLE = ("base", "digest", *COLLATERAL)
@@ -46,10 +47,11 @@ class Calls:
     """The requests that stay open while the servers read the stream."""
 
     def __init__(self, roster: Roster, targets: Targets, request: Publish) -> None:
-        self.patience = roster.patience
+        self.patience, self.alone = roster.patience, len(roster.servers) == 1
         self._roster, self._targets, self._request = roster, targets, request
         self._answers: dict[Server, Receipt | LiveWeightsError] = {}
         self._asked: set[Server] = set()
+        self._recalls: dict[Server, Future[None]] = {}
         self._readers: Counter[RingSource | StreamSource] = Counter()
         self._spare = roster.spare
         self._changed = threading.Condition()
@@ -76,8 +78,18 @@ class Calls:
             self._spare -= isinstance(answer, LiveWeightsError) and answer.kind not in CURABLE
             self._changed.notify()
 
+    def recall(self, servers: Iterable[Server]) -> None:
+        """Their stream has broken. If a frozen server broke it, the others would wait for it to go on."""
+        with self._changed:
+            for server in servers:
+                # One that commits by itself has the last word on whether it did.
+                if server not in self._answers and not self._request.commit:
+                    self._recalls[server] = spawn(self._recall, server)
+
     def collect(self) -> dict[Server, Receipt | LiveWeightsError]:
         """Once the stream has ended."""
+        for recall in self._recalls.values():
+            recall.result()
         with self._changed:
             asked, waited = self._asked, self._roster.timeout
             if self._changed.wait_for(lambda: not asked or not asked.isdisjoint(self._answers), waited):
@@ -94,7 +106,16 @@ class Calls:
             answer = error if isinstance(error, LiveWeightsError) else ServerUnavailable(f"{server.url}: {error!r}")
         with self._changed:
             self._readers[source] -= self._targets[server].ranks
-            self.answer(server, answer)
+            if server not in self._recalls:
+                self.answer(server, answer)
+
+    def _recall(self, server: Server) -> None:
+        try:
+            server.call("/weight_status", {}, Status, min(self.patience, STATUS_SECONDS))
+            server.call("/abort_weight_update", Abort(self._request.transaction), Done, 2 * self.patience)
+            self.answer(server, ServerUnavailable(f"The stream to {server.url} broke.", "sender"))
+        except LiveWeightsError as error:
+            self.answer(server, error)
 
 
 def deliver(

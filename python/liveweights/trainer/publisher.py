@@ -39,7 +39,6 @@ Rename = Callable[[str], str] | None
 Keep = Callable[[str], bool] | None
 
 _PATIENCE_SECONDS = 60.0
-_MAX_SECONDS = 7 * 86400
 
 
 class Publisher:
@@ -66,7 +65,7 @@ class Publisher:
             raise UpdateRefused(f"min_servers: expected a whole number, 1 or more, got {min_servers!r}.")
         patience = min(timeout / 2, _PATIENCE_SECONDS) if patience is None else patience
         for name, seconds in (("timeout", timeout), ("patience", patience)):
-            if not 0 < seconds <= _MAX_SECONDS:
+            if not 0 < seconds <= protocol.MAX_SECONDS:
                 raise UpdateRefused(f"{name}: expected a positive number of seconds, up to a week, got {seconds}.")
         listed = [urls] if isinstance(urls, str | Server) else list(urls)
         self.servers = [url if isinstance(url, Server) else Server(url, api_key, timeout) for url in listed]

@@ -24,19 +24,22 @@ _POLL_MILLISECONDS = 20
 
 
 class Relays:
-    """A node whose relay fails is dropped, and its servers find that their sender has gone."""
+    """A node whose relay fails is dropped, and its servers are recalled."""
+
+    _calls: Calls
 
     def __init__(self) -> None:
         self.bytes_sent = 0
-        self._relays: list[socket.socket] = []
+        self._relays: dict[socket.socket, list[Server]] = {}
 
     @contextlib.contextmanager
     def open(self, targets: Targets, calls: Calls) -> Iterator[Sending]:
         nodes: dict[str | None, list[Server]] = defaultdict(list)
         for server, status in targets.items():
             nodes[status.host].append(server)
-        starting = [spawn(_start, servers, calls) for servers in nodes.values()]
-        self._relays, self.bytes_sent = [relay for start in starting if (relay := start.result())], 0
+        starting = {spawn(_start, servers, calls): servers for servers in nodes.values()}
+        self._relays = {relay: servers for start, servers in starting.items() if (relay := start.result())}
+        self._calls, self.bytes_sent = calls, 0
         with contextlib.closing(self):
             yield self
 
@@ -48,15 +51,19 @@ class Relays:
             try:
                 self.bytes_sent += tcp.send_frame(relay, header, self._slot)
             except OSError:
-                self._relays.remove(relay)
-                relay.close()
+                self._drop(relay)
         if header.last:
-            for ending in [spawn(tcp.await_end, relay) for relay in self._relays]:
-                ending.result()
+            for relay, ending in {relay: spawn(tcp.await_end, relay) for relay in self._relays}.items():
+                if ending.exception():
+                    self._drop(relay)
 
     def close(self) -> None:
         while self._relays:
-            self._relays.pop().close()
+            self._relays.popitem()[0].close()
+
+    def _drop(self, relay: socket.socket) -> None:
+        self._calls.recall(self._relays.pop(relay))
+        relay.close()
 
     @functools.cached_property
     def _slot(self) -> torch.Tensor:
@@ -72,8 +79,12 @@ def _start(servers: list[Server], calls: Calls) -> socket.socket | None:
             calls.answer(server, error)
             continue
         calls.ask(servers[index:], ring)
-        with contextlib.suppress(OSError):  # The first frame finds it broken.
+        try:
             tcp.count_readers(relay, functools.partial(calls.readers, ring))
+        except OSError:
+            calls.recall(servers)
+            relay.close()
+            break
         return relay
     return None
 

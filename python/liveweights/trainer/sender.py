@@ -85,8 +85,8 @@ class Sender:
         items: Iterable[Outgoing | Patch],
         claim: Callable[[], str | None] = lambda: None,
     ) -> Delivered:
-        lanes = self._channels.lanes(targets, alone=len(roster.servers) == 1)
-        return deliver(lanes, Calls(roster, targets, request), items, claim)
+        calls = Calls(roster, targets, request)
+        return deliver(self._channels.lanes(targets, calls.alone), calls, items, claim)
 
     def _wants_delta(self, targets: Targets, role: Role) -> bool:
         if self._delta is False or all(status.models[role].staging != "plan" for status in targets.values()):

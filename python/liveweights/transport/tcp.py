@@ -4,7 +4,6 @@ The relay connects, and sends the publisher's token and its ring's address. Whil
 to wait for. Then the frames flow, and the relay hangs up once its readers have taken the last.
 """
 
-import contextlib
 import socket
 import struct
 from collections.abc import Callable
@@ -48,8 +47,7 @@ def send_frame(relay: socket.socket, header: Header, slot: torch.Tensor) -> int:
 
 
 def await_end(relay: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        relay.recv(1)
+    relay.recv(1)
 
 
 def forward(publisher: socket.socket, token: str, ring: RingSender) -> None:
