@@ -1,0 +1,214 @@
+"""The CUDA path, with no SGLang. Each test also runs on the CPU, which proves its logic and nothing about a GPU."""
+
+import ctypes
+import itertools
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+import torch.multiprocessing
+
+from liveweights.core import loading
+from liveweights.core.digest import Job, scan, scan_with_torch
+from liveweights.core.model import all_storages
+from liveweights.core.tasks import Tasks
+from liveweights.core.tensors import Piece, as_bytes
+from liveweights.errors import UpdateRefused
+from liveweights.transport import tensor
+from tests import toy
+from tests.core.test_digest import FLOATS, random_bits, stage_cut
+from tests.core.test_staging import Requantized, changed, patches
+from tests.core.world import World, digest_of_checkpoint, pieces
+
+A, B, C = (toy.weights(seed) for seed in range(3))
+GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")]
+CUDA = "cuda:0"
+
+
+def places(names, *cases):
+    """The cases on a GPU, after one with everything on the CPU."""
+    on_cpu = ["cpu"] * len(cases[0])
+    return pytest.mark.parametrize(names, [pytest.param(*on_cpu), *(pytest.param(*case, marks=GPU) for case in cases)])
+
+
+DEVICES = places("device", [CUDA])
+SHADOWS = places("device, shadow", [CUDA, CUDA], [CUDA, "cpu"])
+ROUTES = places("device, shadow, sender", *([CUDA, *pair] for pair in itertools.product([CUDA, "cpu"], repeat=2)))
+
+
+def on(device, checkpoint):
+    return {name: values.to(device) for name, values in checkpoint.items()}
+
+
+def capture(world):
+    """A function that reads the model through the addresses that it has now: on a GPU, a CUDA graph."""
+    storages = [storage for model in world.models for storage in all_storages(model.modules)]
+    if storages[0].device.type == "cpu":
+        spans = [(storage.data_ptr(), storage.nbytes()) for storage in storages]
+        return lambda keep=storages: b"".join(ctypes.string_at(*span) for span in spans)
+    graph, views = torch.cuda.CUDAGraph(), [as_bytes(storage) for storage in storages]
+    with torch.cuda.graph(graph):
+        output = torch.cat(views)
+
+    def replay():
+        graph.replay()
+        return output.cpu().numpy().tobytes()
+
+    return replay
+
+
+def cold(checkpoint, **options):
+    """What `capture` reads from a model on the CPU with these weights."""
+    world = World(**options)
+    world.update(checkpoint)
+    return capture(world)()
+
+
+def stall(device):
+    """Queue a long wait on the current stream, so that whoever fails to wait for that stream reads old bytes."""
+    if device != "cpu":
+        torch.cuda._sleep(200_000_000)
+
+
+@ROUTES
+def test_a_captured_graph_sees_the_commit_and_the_rollback(device, shadow, sender):
+    world = World(2, device=device, shadow=shadow, swaps=False)
+    replay = capture(world)
+    world.begin()
+    world.stage(pieces(on(sender, B), 1000))
+    assert replay() == cold(A, size=2)
+    world.commit()
+    assert replay() == cold(B, size=2)
+    assert world.status.digest == world.read() == digest_of_checkpoint(B)
+    world.update(on(sender, {toy.Q: C[toy.Q].float()}), partial=True)
+    assert replay() == cold(B | {toy.Q: C[toy.Q]}, size=2)
+    assert world.status.digest == world.read()
+    world.rollback()
+    assert replay() == cold(B, size=2)
+
+
+@DEVICES
+@pytest.mark.parametrize("model", [{"kind": "derived"}, {"make": Requantized}], ids=["loader", "in place"])
+def test_a_captured_graph_sees_derived_and_requantized_tensors(device, model):
+    world = World(device=device, shadow=device, swaps=False, **model)
+    replay = capture(world)
+    world.update(on(device, B))
+    assert replay() == cold(B, **model)
+
+
+@ROUTES
+def test_nan_is_refused_and_a_delta_is_applied(device, shadow, sender):
+    world = World(2, device=device, shadow=shadow, swaps=False)
+    with pytest.raises(UpdateRefused, match=f"{toy.Q}: holds NaN"):
+        world.update(on(sender, changed(B, toy.Q, float("nan"))))
+    assert world.serves(A)
+    world.update(patches(A, new := changed(A, toy.Q, 5.0)))
+    assert world.serves(new)
+    assert world.status.digest == digest_of_checkpoint(new)
+
+
+@SHADOWS
+def test_the_shadow_is_where_it_was_asked_for_and_goes_with_a_release(device, shadow):
+    world = World(device=device, shadow=shadow, swaps=False)
+    replay, live = capture(world), world.surveys[0].storages[0]
+    for keep in (True, False):
+        world.update(B)
+        twin = as_bytes(world.ranks[0].shadow(live))
+        assert twin.device == torch.device(shadow)
+        assert device == shadow or twin.is_pinned()
+        world.release(keep=keep)
+        assert device == shadow or not twin.is_pinned()
+        with pytest.raises(KeyError):
+            world.ranks[0].shadow(live)
+        world.resume()
+        if not keep:
+            world.update(B)
+        assert replay() == cold(B)
+
+
+@DEVICES
+@pytest.mark.parametrize("kind", ["plain", "derived"])
+def test_staging_runs_on_a_side_stream_while_the_graph_replays(device, kind, monkeypatch):
+    monkeypatch.setattr(loading, "BATCH_BYTES", 1)
+    old, new = cold(A, kind=kind), cold(B, kind=kind)
+    tasks = Tasks(None, torch.device(device))
+    world = World(device=device, shadow=device, kind=kind, swaps=False, between_steps=tasks.between_steps)
+    replay, streams = capture(world), []
+
+    def stage():
+        for bucket in pieces(on(device, B)):
+            stall(device)
+            world.stage([bucket])
+        return device != "cpu" and torch.cuda.current_stream()
+
+    async def update():
+        world.begin()
+        streams.extend(await tasks.later(stage))
+        await tasks.later(world.ranks[0].transaction.vote)
+
+    tasks.start(update())
+    while tasks.pending:
+        assert replay() == old
+        tasks.tick(0.001)
+    world.commit()
+    assert replay() == new
+    assert device == "cpu" or streams != [torch.cuda.current_stream()]
+
+
+def trainer(device, pipe):
+    values = on(device, B)
+    tensors = {name: torch.zeros_like(each) for name, each in values.items()}
+    stall(device)
+    for name, each in tensors.items():
+        each.copy_(values[name])
+    pipe.send(bytes(ForkingPickler.dumps(list(tensors.items()))))
+    pipe.recv()
+    for each in tensors.values():
+        each.zero_()
+    pipe.send(tensors[toy.NORM].tolist())
+    pipe.recv()
+
+
+@DEVICES
+def test_a_trainers_memory_is_read_through_handles_and_may_change_once_staged(device):
+    """CUDA IPC on a GPU, and shared memory on the CPU."""
+    tasks, context = Tasks(None, torch.device(device)), torch.multiprocessing.get_context("spawn")
+    world, received = World(device=device, shadow=device, swaps=False), {}
+    ours, theirs = context.Pipe()
+    process = context.Process(target=trainer, args=(device, theirs), daemon=True)
+    process.start()
+    theirs.close()
+
+    def stage():
+        received.update(tensor.receive([ours.recv()], False, pickle.loads, lambda payloads: payloads[0], 120))
+        world.stage(received)
+
+    async def update():
+        world.begin()
+        await tasks.later(stage)
+
+    try:
+        tasks.start(update())
+        while tasks.pending:
+            tasks.tick(0.01)
+        ours.send("staged")
+        assert not any(ours.recv())
+        assert not received[toy.NORM].any()
+        world.commit()
+        assert world.serves(B)
+    finally:
+        received.clear()
+        process.kill()
+        process.join()
+
+
+@places("held_on, sent_from", [CUDA, CUDA], [CUDA, "cpu"], ["cpu", CUDA])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_the_digest_and_the_finite_check_are_the_cpus(held_on, sent_from, dtype):
+    run = scan if CUDA in (held_on, sent_from) else lambda jobs: scan_with_torch(jobs, torch.device("cpu"))
+    rectangles, cut = [((0, 9), (0, 1001)), ((0, 9), (1001, 2051)), ((9, 20), (0, 2051))], [(0, 5003), (5003, 41020)]
+    bits = random_bits((20, 2051), dtype, 0)
+    assert stage_cut(run, bits, rectangles, cut, held_on, sent_from) == stage_cut(scan, bits, rectangles, cut)
+    values = torch.ones(10, 9).fill_diagonal_(float("nan")).to(dtype).to(held_on)
+    assert [each.finite for each in run([Job.reading(Piece.whole("w", row)) for row in values])] == [False] * 9 + [True]
