@@ -25,6 +25,14 @@ class Completion(msgspec.Struct, kw_only=True, frozen=True):
     top_logprobs: list[dict[int, float]] = []
     """The likeliest tokens at each position, if they were asked for."""
 
+    def ranked(self) -> list[dict[int, float]]:
+        """At each position the sampled token among the top ones, the likeliest first."""
+        tops = self.top_logprobs or [{}] * len(self.token_ids)
+        return [
+            dict(sorted((top | {token: value}).items(), key=lambda item: -item[1]))
+            for token, value, top in zip(self.token_ids, self.logprobs, tops, strict=True)
+        ]
+
 
 def generate_request(
     prompts: Sequence[Prompt], *, priority: int | None = None, top_logprobs: int = 0, **sampling: Any

@@ -1,0 +1,33 @@
+"""The rollout loop of TRL 1.20's `AsyncGRPOTrainer`, on SGLang's /generate."""
+
+from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
+
+from liveweights.adapters.completion import completions, generate_request
+from liveweights.errors import UpdateRefused
+
+# As TRL's own loop, which thereby outlasts a server's restart.
+_ATTEMPTS = 30
+
+
+class RolloutLoop(AsyncRolloutLoop):
+    """TRL's loop reads token ids from logprob keys in a form that only vLLM's completions route has."""
+
+    async def generate_one_turn(self, prompt_ids: list[int]) -> TurnRecord:
+        body = generate_request(
+            [prompt_ids],
+            top_logprobs=self.num_sampler_logprobs,
+            max_new_tokens=self.config.max_completion_length,
+            temperature=self.config.temperature,
+            min_p=self.config.min_p or 0.0,
+            stop_token_ids=list(self.eos_token_ids),
+        )
+        reply = await self._retry(
+            lambda: self._post("/generate", body, self.config.vllm_server_timeout), "SGLang /generate", _ATTEMPTS
+        )
+        (found,) = completions(reply)
+        tops = found.ranked() if self.num_sampler_logprobs else None
+        return TurnRecord(prompt_ids, found.token_ids, found.logprobs, output_sampler_logprobs=tops)
+
+    async def _check_sampling_replay(self) -> None:
+        if self.sampling_replay:
+            raise UpdateRefused("Leave top_p at 1 and top_k at 0: this loop does not get the sets that they leave.")
