@@ -103,6 +103,7 @@ def _loads_plainly(*runners: Any) -> bool:
 
 
 def _fits(nbytes: int) -> bool:
+    current_platform.empty_cache()  # of the survey's temporaries
     free, total = current_platform.get_available_memory(torch.accelerator.current_device_index())
     return bool(free - nbytes > total * _DEVICE_RESERVE)
 

@@ -73,6 +73,8 @@ def _frames(group: Group, timeout: float) -> Iterator[tuple[Header, torch.Tensor
             group.wait(group.broadcast(lengths), timeout)
             nbytes, header_bytes = lengths.tolist()
             frame = _buffer(group, count)[: nbytes + header_bytes]
+            if len(frame) != nbytes + header_bytes:
+                raise UpdateRefused(f"A frame of {nbytes + header_bytes} bytes is larger than the buffer.")
             work = group.broadcast(frame)
         if previous:
             yield previous
@@ -128,9 +130,12 @@ def _collective() -> Iterator[None]:
 
 
 def _allocate(nbytes: int, device: torch.device) -> torch.Tensor:
-    if device.type == "cpu" and nbytes:
-        return as_bytes(pages.allocate([nbytes])[0])
-    return torch.empty(nbytes, dtype=torch.uint8, device=device)
+    try:
+        if device.type == "cpu" and nbytes:
+            return as_bytes(pages.allocate([nbytes])[0])
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+    except (OSError, torch.OutOfMemoryError) as error:
+        raise UpdateRefused(f"No room on {device} for a bucket of {nbytes} bytes. Send smaller ones.") from error
 
 
 def _buffer(group: Group, frame: int) -> torch.Tensor:

@@ -115,6 +115,9 @@ def unpack(frames: Iterable[tuple[Header, torch.Tensor]]) -> Feed:
             bucket: Bucket = []
             for entry in header.entries:
                 data, dtype = slot[entry.offset : entry.offset + entry.nbytes], parse_dtype(entry.dtype)
+                size = dtype.itemsize if entry.delta_bytes is None else 1
+                if entry.offset % size or entry.nbytes % size or entry.offset + entry.nbytes > header.nbytes:
+                    raise UpdateRefused(f"{entry.name}: its place in the frame is not a valid one.", "payload")
                 if entry.delta_bytes is None:
                     bucket.append(Piece(entry.name, entry.shape, entry.start, data.view(dtype)))
                     continue
