@@ -28,6 +28,11 @@ class PlainCpuPlatform(CpuDeviceMixin, SRTPlatform):
             HookType.BEFORE,
         )
         HookRegistry.register("sglang.srt.utils.numa_utils.init_threads_binding", _start_scheduler, HookType.REPLACE)
+        HookRegistry.register(
+            "sglang.srt.managers.data_parallel_controller.DataParallelController.event_loop",
+            _block_when_idle,
+            HookType.BEFORE,
+        )
 
     def get_device(self, device_id: int | None = 0) -> str:
         return "cpu"  # SGLang takes this as the default of --device, and wants text
@@ -64,6 +69,19 @@ class PlainCpuPlatform(CpuDeviceMixin, SRTPlatform):
 def _no_memory_saver(enable: bool) -> tuple[tuple[()], dict[str, bool]]:
     """The real adapter preloads a CUDA library into the schedulers."""
     return (), {"enable": False}
+
+
+def _block_when_idle(controller: Any) -> None:
+    """The DP controller spins on its socket, which would take a whole core from the model."""
+    from sglang.srt.managers import data_parallel_controller
+
+    receive = data_parallel_controller.sock_recv
+
+    def wait_and_receive(socket: Any, flags: int = 0) -> Any:
+        socket.poll(1000)
+        return receive(socket, flags)
+
+    data_parallel_controller.sock_recv = wait_and_receive
 
 
 def _start_scheduler(*, numa_index: int, world_size: int) -> None:
