@@ -116,6 +116,10 @@ class TensorSender(_Sender):
         values = [self._pack(tensors) for tensors in tensors_by_rank]
         return post(self.url, self.route, **self._request(values) | fields)
 
+    def request(self, tensors):
+        """The handles in it keep their memory until they are opened."""
+        return self._request([self._pack(tensors)] * self.ranks)
+
     def _pack(self, tensors):
         return flatten(tensors) if self.flattened else pairs(tensors)
 

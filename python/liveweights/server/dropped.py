@@ -24,12 +24,15 @@ def dropped_routes(tokenizer: Any) -> dict[str, Route]:
 
     async def post_process(service: Service, request: PostProcess) -> Done:
         """slime's two calls stand around its buckets, where begin and end would."""
-        if request.restore_weights_before_load:
-            await service.sessions.begin("target")
+        sessions = service.sessions
+        # A second restore is a retry, unless buckets came between the two.
+        is_fresh = (update := sessions.current) is not None and not (update.buckets or update.error)
+        if request.restore_weights_before_load and not is_fresh:
+            await sessions.begin("target")
         if request.post_process_quantization:
-            if service.coordinator.update is None:
-                await service.sessions.begin("target")
-            await service.sessions.end()
+            if sessions.current is None:
+                await sessions.begin("target")
+            await sessions.end()
         return Done("Success")
 
     async def pull(service: Service, request: SlimePull) -> Done:

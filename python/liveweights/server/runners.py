@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
+import huggingface_hub
 import torch
 import torch.distributed as dist
+from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from sglang.srt.model_executor.model_runner_components.weight_updater import _unsupported_derived_weight_cache_error
-from sglang.srt.model_loader.loader import DefaultModelLoader, post_load_weights
+from sglang.srt.model_loader.loader import DefaultModelLoader, RemoteModelLoader, post_load_weights
 from sglang.srt.model_loader.utils import set_default_torch_dtype
-from sglang.srt.runtime_context import get_model
+from sglang.srt.runtime_context import get_model, get_parallel
 from sglang.srt.utils import init_custom_process_group
 from sglang.srt.utils.weight_checker import overall_checksum
 
@@ -19,6 +21,7 @@ from liveweights.core.tensors import NamedTensors
 from liveweights.errors import UpdateRefused
 from liveweights.protocol import Join
 from liveweights.server.ops import Check
+from liveweights.server.startup import load_format
 from liveweights.transport.groups import Group
 
 _ACTIONS = ("checksum", "snapshot", "reset_tensors", "compare")
@@ -69,6 +72,11 @@ class SchedulerRunners:
         self.target = scheduler.tp_worker.model_runner
         self.drafts = scheduler.draft_worker.weight_update_runners() if scheduler.draft_worker else []
         self._device = device
+        runners = [self.target, *(runner for _, runner in self.drafts)]
+        self._started_from: dict[int, str] = {id(runner): runner.model_config.model_path for runner in runners}
+        for runner in runners:
+            if load_format(runner) == "dummy":
+                _zero_padding(runner.model)
         self.refusal: str | None = _unsupported_derived_weight_cache_error(self.target.model)
         if (mode := get_model().weight_cache_mode) != "off":
             self.refusal = f"With --weight-cache-mode {mode}, other engines share these weights. Restart with it off."
@@ -94,15 +102,12 @@ class SchedulerRunners:
         if op.action not in _ACTIONS:
             raise UpdateRefused(f"Unknown action {op.action!r:.80}; expected one of {', '.join(_ACTIONS)}.")
         runners = [("target", self.target)] * (op.selector != "draft") + self.drafts * (op.selector != "target")
-        if not runners:
-            raise UpdateRefused("This server has no draft model.", "role")
         if op.action == "compare" and any(runner._weight_checker._snapshot_tensors is None for _, runner in runners):
             raise UpdateRefused("compare needs a snapshot first, and uses it up.")
-        with torch.no_grad():
-            results = [
-                (role, runner.check_weights(op.action, op.allow_quant_error, op.skip, role=role))
-                for role, runner in runners
-            ]
+        results = [(role, _check(runner, role, op)) for role, runner in runners]
+        if op.action == "reset_tensors":
+            for _, runner in runners:
+                _zero_padding(runner.model)
         if op.action != "checksum":
             return None
         checksums = {
@@ -121,24 +126,70 @@ class SchedulerRunners:
 
     def save_sharded(self, params: dict[str, Any]) -> None:
         """Drafts go to `draft_path`, or else to a folder inside `path` that is named after their role."""
-        folders = [(params["path"], self.target)]
+        path, pattern, max_size = _required(params, "path"), params.get("pattern"), params.get("max_size")
+        for field, varies in {"{rank": get_parallel().tp_size > 1, "{part": max_size is not None}.items():
+            if pattern is not None and varies and field not in pattern:
+                raise UpdateRefused(f"pattern needs {field}}}, or the files would overwrite each other.")
+        folders = [(path, self.target)]
         folders += [
-            (self._draft_place(params.get("draft_path"), role) or os.path.join(params["path"], role), runner)
+            (self._draft_place(params.get("draft_path"), role) or os.path.join(path, role), runner)
             for role, runner in self.drafts
         ]
+        _require_apart([os.path.realpath(folder) for folder, _ in folders], "draft_path")
         for folder, runner in folders:
             os.makedirs(folder, exist_ok=True)
-            runner.weight_exporter.save_sharded_model(folder, params.get("pattern"), params.get("max_size"))
+            runner.weight_exporter.save_sharded_model(folder, pattern, max_size)
 
     def save_remote(self, params: dict[str, Any]) -> None:
-        if self.drafts and not params.get("draft_url"):
-            raise UpdateRefused("This server has a draft model, so draft_url is needed too.")
-        self.target.weight_exporter.save_remote_model(params["url"])
-        for role, runner in self.drafts:
-            runner.weight_exporter.save_remote_model(self._draft_place(params["draft_url"], role))
+        urls: list[tuple[Any, Any]] = [(_required(params, "url"), self.target)]
+        urls += [(self._draft_place(_required(params, "draft_url"), role), runner) for role, runner in self.drafts]
+        _require_apart([url for url, _ in urls], "draft_url")
+        for url, runner in urls:
+            runner.weight_exporter._check_weight_export_supported()
+            RemoteModelLoader.save_model(runner.model, self._files_of(runner), url)
+
+    def _files_of(self, runner: Any) -> str:
+        """The start-up folder. That of a later update may be deleted by now, or hold no configuration."""
+        path = self._started_from[id(runner)]
+        if os.path.isdir(path):
+            return path
+        return huggingface_hub.snapshot_download(
+            path,
+            revision=runner.model_config.revision,
+            cache_dir=runner.load_config.download_dir,
+            allow_patterns=["*.json", "*.py"],
+        )
 
     def _draft_place(self, place: str | None, role: str) -> str | None:
         return f"{place}/{role}" if place and len(self.drafts) > 1 else place
+
+
+def _check(runner: Any, role: str, op: Check) -> Any:
+    try:
+        with torch.no_grad():
+            return runner.check_weights(op.action, op.allow_quant_error, op.skip, role=role)
+    except Exception as error:  # SGLang reports a difference as a bare Exception.
+        if type(error) is not Exception:
+            raise
+        raise UpdateRefused(f"The {role} differs from its snapshot: {error}", "compare") from error
+
+
+def _zero_padding(model: torch.nn.Module) -> None:
+    """Checksums see the rows past the vocabulary. The loader zeroes them, and a copy plan leaves them random."""
+    for module in model.modules():
+        if isinstance(module, VocabParallelEmbedding) and hasattr(module, "weight"):
+            module.weight.data[module.shard_indices.num_org_elements : module.num_embeddings_per_partition] = 0
+
+
+def _required(params: dict[str, Any], name: str) -> str:
+    if not isinstance(value := params.get(name), str) or not value:
+        raise UpdateRefused(f"This save needs {name}, as text; got {value!r:.80}.")
+    return value
+
+
+def _require_apart(places: list[str], field: str) -> None:
+    if len(set(places)) < len(places):
+        raise UpdateRefused(f"{field} is where the target goes, and the draft would overwrite it.")
 
 
 def _destroy(group: dist.ProcessGroup) -> None:

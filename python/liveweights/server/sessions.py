@@ -1,13 +1,18 @@
 """Stock clients' buckets: one transaction between begin and end, and each a checked write in place outside them."""
 
 import asyncio
+from collections.abc import Sequence
 
 import msgspec
 
+from liveweights import protocol
+from liveweights.core.manifest import Manifest
 from liveweights.errors import Conflict, UpdateRefused
 from liveweights.protocol import MAX_LABEL, DiskSource, Role
 from liveweights.server import ops
 from liveweights.server.coordinator import Coordinator, Phase, Update
+from liveweights.server.repeats import Repeats
+from liveweights.transport.disk import Checkpoint
 
 _OWNER = "a client of the stock routes"
 
@@ -15,45 +20,45 @@ _OWNER = "a client of the stock routes"
 class Sessions:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator, self._replicas = coordinator, coordinator.replicas
+        self.repeats = Repeats(coordinator)
         # Stock queues its calls, where a second publisher is refused.
         self._queue = asyncio.Lock()
+        self._role_is_chosen = False
 
     @property
-    def _session(self) -> Update | None:
+    def current(self) -> Update | None:
+        """The transaction between a begin and its end."""
         update = self._coordinator.update
         return update if update and update.session else None
 
-    async def begin(self, role: Role) -> None:
+    async def begin(self, role: Role | None) -> None:
+        """With no `role`, the first bucket chooses: the draft if it says so, and else the target."""
         async with self._queue:
-            update = Update(owner=_OWNER, role=role, commit=ops.Commit(in_flight="drain"), stock=True, session=True)
+            update = Update(
+                owner=_OWNER, role=role or "target", commit=ops.Commit(in_flight="drain"), stock=True, session=True
+            )
             self._coordinator.claim(update)
-            async with self._replicas.turn:
-                in_place = await self._coordinator.writes_in_place(role)
-                steps: list[ops.AnyOp] = [ops.Begin(id=update.id, role=role, partial=True, in_place=in_place)]
-                try:
-                    await self._coordinator.step(update, steps + [ops.Unpack()] * in_place, hold=in_place)
-                except UpdateRefused:
-                    self._close(update)
-                    raise
-                self._coordinator.wait(update, Phase.OPEN)
+            self._role_is_chosen = role is not None
+            try:
+                await self._open(update)
+            except UpdateRefused:
+                self._close(update)
+                raise
 
     async def bucket(self, source: ops.Source, role: Role | None, commit: ops.Commit) -> None:
         """`role` is None where the call does not single one out."""
         async with self._queue:
-            update = self._session
+            update = self.current
             try:
                 _check_label(commit.version)
-                if update and role not in (None, update.role):
-                    raise Conflict(f"The open transaction is for the {update.role}, and this bucket is for the {role}.")
+                if update:
+                    await self._admit(update, source, role)
             except UpdateRefused as error:
                 await self._replicas.call(ops.Discard(source))
-                if update:
-                    await self._coordinator.drop(update, str(error))
+                await self.spoil(error)
                 raise
             if update is None:
-                loose = isinstance(source, ops.BucketSource | ops.TensorSource)
-                update = Update(owner=_OWNER, role=role or "target", commit=commit, stock=True)
-                await self._coordinator.run(update, source, partial=not isinstance(source, DiskSource), loose=loose)
+                await self._alone(Update(owner=_OWNER, role=role or "target", commit=commit, stock=True), source)
                 return
             async with self._replicas.turn:
                 update.commit, update.buckets = _combine(update.commit, commit), update.buckets + 1
@@ -61,11 +66,16 @@ class Sessions:
                 await self._coordinator.step(update, [ops.Stage(source)], hold=is_custom)
                 self._coordinator.wait(update, Phase.OPEN)
 
+    async def spoil(self, error: UpdateRefused) -> None:
+        """A bucket was refused before it got to the schedulers, and the others must not commit without it."""
+        if update := self.current:
+            await self._coordinator.drop(update, str(error))
+
     async def relabel(self, version: str) -> None:
         _check_label(version)
         async with self._queue:
-            if update := self._session:
-                update.require_alive()
+            if update := self.current:
+                _require_alive(update)
                 update.commit.version = version
             else:
                 await self._replicas.call(ops.Relabel(version))
@@ -73,7 +83,7 @@ class Sessions:
 
     async def end(self) -> None:
         async with self._queue:
-            if (update := self._session) is None:
+            if (update := self.current) is None:
                 raise Conflict("No transaction is open. Call /begin_weight_update first.")
             try:
                 async with self._replicas.turn:
@@ -81,6 +91,41 @@ class Sessions:
                     await self._coordinator.finish(update)
             finally:
                 self._close(update)
+
+    async def _open(self, update: Update, first: Sequence[ops.AnyOp] = ()) -> None:
+        async with self._replicas.turn:
+            in_place = await self._coordinator.writes_in_place(update.role)
+            begin = ops.Begin(id=update.id, role=update.role, partial=True, in_place=in_place)
+            await self._coordinator.step(update, [*first, begin, *[ops.Unpack()] * in_place], hold=in_place)
+            self._coordinator.wait(update, Phase.OPEN)
+
+    async def _admit(self, update: Update, source: ops.Source, role: Role | None) -> None:
+        _require_alive(update)
+        if role is not None and role != update.role:
+            if self._role_is_chosen:
+                raise Conflict(
+                    f"The open transaction is for the {update.role}, and this bucket is for the {role}. "
+                    "Give each its own begin and end."
+                )
+            update.role = role
+            await self._open(update, first=[ops.Abort()])
+        self._role_is_chosen = True
+        # The transaction may be partial, but a checkpoint may not.
+        if isinstance(source, DiskSource):
+            described = (await self._replicas.call(ops.Describe(update.role)))[0].manifest
+            assert described is not None
+            manifest, specs = Manifest.from_wire(described), (await asyncio.to_thread(Checkpoint, source.path)).specs
+            manifest.check(specs)
+            manifest.check_complete(specs)
+
+    async def _alone(self, update: Update, source: ops.Source) -> None:
+        """A bucket is part of a model. A folder or a checkpoint-engine exchange is a whole checkpoint."""
+        loose = isinstance(source, ops.BucketSource | ops.TensorSource)
+        # Committed in the same call, a broadcast would hold generation for as long as its sender stays away.
+        awaits_peer = isinstance(source, ops.BucketSource)
+        await self._coordinator.run(update, source, partial=loose, loose=loose, commit=not awaits_peer)
+        if awaits_peer:
+            await self._coordinator.commit(protocol.Commit(transaction=update.id))
 
     def _close(self, update: Update) -> None:
         if self._coordinator.update is update:
@@ -98,6 +143,11 @@ def _combine(so_far: ops.Commit, bucket: ops.Commit) -> ops.Commit:
         recapture=so_far.recapture or bucket.recapture,
         origin=bucket.origin or so_far.origin,
     )
+
+
+def _require_alive(update: Update) -> None:
+    if update.error:
+        raise Conflict(f"The transaction is over. {update.error} Call /begin_weight_update to start again.", "aborted")
 
 
 def _check_label(version: str | None) -> None:

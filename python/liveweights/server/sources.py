@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import xxhash
 
 from liveweights.core.tensors import Feed, Spec, buckets_of
 from liveweights.core.transaction import Transaction
@@ -34,7 +33,6 @@ class Sources:
     tp_size: int = 1
     replica: int = 0
     replicas: int = 1
-    _last_payloads: int | None = None
 
     @property
     def rank(self) -> int:
@@ -87,26 +85,15 @@ class Sources:
             raise UpdateRefused(
                 f"Unknown load_format {load_format!r:.200}; expected none, or one of {known}.", "format"
             )
-        payloads, last = xxhash.xxh3_64_intdigest(b"".join(source.payloads)), self._last_payloads
-        self._last_payloads = None
-        try:
-            tensors = tensor.receive(
-                source.payloads, load_format == "flattened_bucket", self.loads, self._pick, self.timeout
-            )
-        except UpdateRefused:
-            # A handle opens only once, so a client that timed out and sent the same request again ends up here.
-            if payloads != last:
-                raise
-            transaction.stage(Feed(buckets=()))
+        flattened = load_format == "flattened_bucket"
+        tensors = tensor.receive(source.payloads, flattened, self.loads, self._pick, self.timeout)
+        if load_format == "direct":
+            transaction.stage_parameters(tensors)
+        elif load_format in self.custom_loaders:
+            loader, on_device = self.custom_loaders[load_format], [(n, t.to(self.device)) for n, t in tensors]
+            transaction.stage_custom(lambda model: loader(model, on_device), [name for name, _ in tensors])
         else:
-            if load_format == "direct":
-                transaction.stage_parameters(tensors)
-            elif load_format in self.custom_loaders:
-                loader, on_device = self.custom_loaders[load_format], [(n, t.to(self.device)) for n, t in tensors]
-                transaction.stage_custom(lambda model: loader(model, on_device), [name for name, _ in tensors])
-            else:
-                transaction.stage(Feed(buckets=buckets_of(tensors), specs={n: Spec.of(t) for n, t in tensors}))
-        self._last_payloads = payloads
+            transaction.stage(Feed(buckets=buckets_of(tensors), specs={n: Spec.of(t) for n, t in tensors}))
 
     def _pick(self, payloads: list[bytes]) -> bytes:
         if len(payloads) not in (self.tp_size, self.tp_size * self.replicas):

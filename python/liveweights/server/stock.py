@@ -3,9 +3,10 @@
 The HTTP routes and `Engine` call these, and so does verl, in process.
 """
 
+import contextlib
 import functools
 import hashlib
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -26,19 +27,27 @@ METHODS: dict[str, Callable[..., Awaitable[Any]]] = {}
 """By name, what takes the place of each stock method."""
 
 
-def _replaces(refused: Callable[[str], Any] | None = None) -> Callable[[Handler], Handler]:
-    """`refused` makes stock's reply out of an error's message. Without it, the error is raised."""
+def _replaces(refused: Callable[[str], Any] | None = None, *, repeatable: bool = True) -> Callable[[Handler], Handler]:
+    """`refused` makes stock's reply out of an error's message. Without it, the error is raised.
+
+    A call that is not `repeatable` runs only once, though its client may time out and send it again.
+    """
 
     def register(handler: Handler) -> Handler:
-        @functools.wraps(handler)
-        async def method(tokenizer: Any, obj: Any, request: Any = None) -> Any:
-            service: Service = tokenizer.liveweights
+        async def run(service: Service, obj: Any) -> Any:
             try:
                 return await service.attend(handler(service, obj))
             except LiveWeightsError as error:
                 if refused is None:
                     raise
                 return refused(str(error))
+
+        @functools.wraps(handler)
+        async def method(tokenizer: Any, obj: Any, request: Any = None) -> Any:
+            service: Service = tokenizer.liveweights
+            if repeatable or request is None:
+                return await run(service, obj)
+            return await service.sessions.repeats.answer(obj, lambda: run(service, obj), request.is_disconnected)
 
         METHODS[handler.__name__] = method
         return handler
@@ -56,7 +65,18 @@ def _role(selector: str) -> Role | None:
     return _ROLES[selector]
 
 
+@contextlib.asynccontextmanager
+async def _reading_bucket(service: Service) -> AsyncIterator[None]:
+    try:
+        yield
+    except UpdateRefused as error:
+        await service.sessions.spoil(error)
+        raise
+
+
 async def _bucket(service: Service, obj: Any, source: ops.Source, **more: Any) -> tuple[bool, str]:
+    async with _reading_bucket(service):
+        role = _role(getattr(obj, "selector", "all"))
     commit = ops.Commit(
         version=obj.weight_version,
         in_flight="abort" if getattr(obj, "abort_all_requests", False) else "drain",
@@ -64,8 +84,8 @@ async def _bucket(service: Service, obj: Any, source: ops.Source, **more: Any) -
         empty_cache=obj.torch_empty_cache,
         **more,
     )
-    await service.sessions.bucket(source, _role(getattr(obj, "selector", "all")), commit)
-    if service.coordinator.update and service.coordinator.update.session:
+    await service.sessions.bucket(source, role, commit)
+    if service.sessions.current:
         return True, "Staged until /end_weight_update."
     labelled = "" if obj.weight_version is None else f" Weight version updated to {obj.weight_version}."
     return True, f"The weights are updated.{labelled}"
@@ -75,11 +95,12 @@ async def _bucket(service: Service, obj: Any, source: ops.Source, **more: Any) -
 async def update_weights_from_disk(service: Service, obj: Any) -> tuple[bool, str, Any]:
     inherited = service.replicas.link.origin[1]
     load_format = obj.load_format or (inherited if inherited in _DISK_FORMATS else "auto")
-    if load_format not in _DISK_FORMATS:
-        raise UpdateRefused(
-            f"Unknown load_format {load_format!r:.80}; expected one of {', '.join(_DISK_FORMATS)}.", "format"
-        )
-    source = _checked(DiskSource, type="disk", path=obj.model_path)
+    async with _reading_bucket(service):
+        if load_format not in _DISK_FORMATS:
+            raise UpdateRefused(
+                f"Unknown load_format {load_format!r:.80}; expected one of {', '.join(_DISK_FORMATS)}.", "format"
+            )
+        source = _checked(DiskSource, type="disk", path=obj.model_path)
     reply = await _bucket(
         service, obj, source, origin=(obj.model_path, load_format), recapture=obj.recapture_cuda_graph
     )
@@ -87,7 +108,7 @@ async def update_weights_from_disk(service: Service, obj: Any) -> tuple[bool, st
     return *reply, 0 if count == 1 else [0] * count
 
 
-@_replaces(_failed)
+@_replaces(_failed, repeatable=False)
 async def update_weights_from_distributed(service: Service, obj: Any) -> tuple[bool, str]:
     dtypes, shapes = list(map(str, obj.dtypes)), list(map(list, obj.shapes))
     return await _bucket(
@@ -95,12 +116,13 @@ async def update_weights_from_distributed(service: Service, obj: Any) -> tuple[b
     )
 
 
-@_replaces(_failed)
+@_replaces(_failed, repeatable=False)
 async def update_weights_from_tensor(service: Service, obj: Any) -> tuple[bool, str]:
-    try:
-        payloads = normalize_serialized_named_tensor_payloads(obj.serialized_named_tensors)
-    except (ValueError, TypeError) as error:
-        raise UpdateRefused(f"serialized_named_tensors: expected bytes or base64 ({error}).", "payload") from error
+    async with _reading_bucket(service):
+        try:
+            payloads = normalize_serialized_named_tensor_payloads(obj.serialized_named_tensors)
+        except (ValueError, TypeError) as error:
+            raise UpdateRefused(f"serialized_named_tensors: expected bytes or base64 ({error}).", "payload") from error
     return await _bucket(service, obj, ops.TensorSource(payloads, obj.load_format))
 
 
@@ -109,13 +131,13 @@ async def update_weights_from_ipc(service: Service, obj: Any) -> tuple[bool, str
     return await _bucket(service, obj, ops.IpcSource(obj.zmq_handles))
 
 
-@_replaces(_failed)
+@_replaces(_failed, repeatable=False)
 async def begin_weight_update(service: Service, obj: Any) -> tuple[bool, str]:
-    await service.sessions.begin(_role(obj.selector) or "target")
+    await service.sessions.begin(_role(obj.selector))
     return True, "Success"
 
 
-@_replaces(_failed)
+@_replaces(_failed, repeatable=False)
 async def end_weight_update(service: Service, obj: Any) -> tuple[bool, str]:
     await service.sessions.end()
     return True, "Success"
@@ -137,7 +159,16 @@ async def init_weights_update_group(service: Service, obj: Any) -> tuple[bool, s
         world_size=obj.world_size,
         backend=obj.backend,
     )
-    return True, (await service.join(join, stock=True)).message
+    # Otherwise some ranks would wait out their deadline for a group that cannot form.
+    link = service.replicas.link
+    if (last := join.rank_offset + link.tp_size * link.dp_size - 1) >= join.world_size:
+        raise UpdateRefused(f"rank_offset puts a rank at {last}, past world_size {join.world_size}.", "group")
+    if join.backend == "nccl" and link.device == "cpu":
+        raise UpdateRefused("backend is 'nccl', and this server runs on a CPU; expected 'gloo'.", "group")
+    done = await service.join(join, stock=True)
+    # A trainer that takes a dead one's place sends the same requests, and does broadcast.
+    service.sessions.repeats.forget()
+    return True, done.message
 
 
 @_replaces(_failed)
@@ -155,7 +186,8 @@ async def get_weights_by_name(service: Service, obj: Any) -> Any:
 
 @_replaces(lambda message: (False, message, None, None))
 async def check_weights(service: Service, obj: Any) -> tuple[bool, str, list[Any] | None, str | None]:
-    _role(obj.selector)
+    if _role(obj.selector) == "draft" and "draft" not in (await service.replicas.state()).models:
+        raise UpdateRefused("This server has no draft model.", "role")
     outcomes = await service.read(ops.Check(obj.action, obj.allow_quant_error, obj.skip_tensor_list, obj.selector))
     ranks = [rank for outcome in outcomes for rank in outcome.values or ()]
     if not ranks:

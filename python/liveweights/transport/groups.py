@@ -42,6 +42,7 @@ Form = Callable[[Join, dist.Store, int, float], Group]
 
 def form_own(join: Join, store: dist.Store, rank: int, timeout: float) -> Group:
     """A group with a `Publisher`. Gloo listens only on the address that leads to the sender."""
+    timeout = min(timeout, join.timeout or timeout)
     backend: Any
     if join.backend == "nccl":
         backend = dist.ProcessGroupNCCL(store, rank, join.world_size)

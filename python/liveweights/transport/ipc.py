@@ -25,8 +25,9 @@ _DEVICE_ARGUMENT = 6
 def receive(
     address: str, loads: Loads, device: torch.device, timeout: float, cancelled: Callable[[], bool]
 ) -> Iterator[Feed]:
-    if not address.startswith("ipc://"):
-        raise UpdateRefused(f"zmq_handles: expected an ipc:// address, got {address[:80]!r}.", "payload")
+    if not address.startswith("ipc://") or not 0 < len(address.encode()) - len("ipc://") <= zmq.IPC_PATH_MAX_LEN:
+        expected = f"ipc:// and a path of at most {zmq.IPC_PATH_MAX_LEN} bytes"
+        raise UpdateRefused(f"zmq_handles: expected {expected}, got {address[:80]!r}.", "payload")
     peer, reply = _Peer(address, timeout), b""
     try:
         yield Feed(buckets=_buckets(peer, loads, device, cancelled))
@@ -39,28 +40,48 @@ def receive(
 
 
 def _buckets(peer: "_Peer", loads: Loads, device: torch.device, cancelled: Callable[[], bool]) -> Iterator[Bucket]:
-    def take() -> Any:
+    message = peer.take(cancelled)
+    with _protocol():
+        buffer = _open_buffer(*loads(message), device)
+    while True:
+        peer.answer(b"")
         message = peer.take(cancelled)
-        try:
-            return loads(message)
-        except Exception as error:  # The allow-list also stops the exception by which the peer reports a failure.
-            raise UpdateRefused(
-                f"checkpoint-engine gave up, or sent something else than its protocol ({error}).", "sender"
-            ) from error
+        with _protocol():
+            if (listed := loads(message)) is None:
+                return
+            bucket: Bucket = [_piece(buffer, each) for each in listed]
+        yield bucket
+        # The answer lets the peer overwrite this half of its buffer.
+        if buffer.is_cuda:
+            torch.cuda.current_stream().synchronize()
 
-    rebuild, arguments = take()
+
+@contextlib.contextmanager
+def _protocol() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The allow-list also stops the exception by which the peer reports a failure.
+        raise UpdateRefused(
+            f"checkpoint-engine gave up, or sent something else than its protocol ({error}).", "sender"
+        ) from error
+
+
+def _open_buffer(
+    rebuild: Callable[..., torch.Tensor], arguments: tuple[Any, ...], device: torch.device
+) -> torch.Tensor:
     if rebuild.__name__ != "rebuild_tensor":
         arguments = (*arguments[:_DEVICE_ARGUMENT], device.index, *arguments[_DEVICE_ARGUMENT + 1 :])
     buffer = rebuild(*arguments)
-    peer.answer(b"")
-    while (listed := take()) is not None:
-        specs = [(each, Spec(tuple(each["shape"]), each["dtype"])) for each in listed]
-        yield [
-            Piece.whole(each["name"], as_tensor(buffer[each["offset"] :][: spec.nbytes], spec)) for each, spec in specs
-        ]
-        if buffer.is_cuda:
-            torch.cuda.current_stream().synchronize()
-        peer.answer(b"")
+    if buffer.dtype != torch.uint8 or buffer.dim() != 1:
+        raise TypeError(f"the buffer is {buffer.dtype} of shape {tuple(buffer.shape)}, and not a row of bytes")
+    return buffer
+
+
+def _piece(buffer: torch.Tensor, listed: dict[str, Any]) -> Piece:
+    name, offset, spec = str(listed["name"]), listed["offset"], Spec(tuple(listed["shape"]), listed["dtype"])
+    if not 0 <= offset <= len(buffer) - spec.nbytes:
+        raise ValueError(f"{name}: {spec.nbytes} bytes at offset {offset} lie outside a buffer of {len(buffer)}")
+    return Piece.whole(name, as_tensor(buffer[offset : offset + spec.nbytes], spec))
 
 
 class _Peer:

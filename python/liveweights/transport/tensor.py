@@ -25,7 +25,11 @@ def receive(
     def open_payload() -> None:
         try:
             payload = loads(pick(payloads))
-            result.set_result(_unwrap(_unflatten(payload) if flattened else payload, loads, pick))
+            tensors = _unwrap(_unflatten(payload) if flattened else payload, loads, pick)
+            # Only the stream that opened a handle waits for the sender's writes, and staging reads on another.
+            for device in {tensor.device for _, tensor in tensors if tensor.is_cuda}:
+                torch.cuda.current_stream(device).synchronize()
+            result.set_result(tensors)
         except Exception as error:  # Unpickling can raise anything.
             result.set_exception(error)
 
