@@ -8,9 +8,8 @@ It needs no SGLang: the model is a toy with fused weights, of 12 * hidden**2 byt
 
 import argparse
 import statistics
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -54,11 +53,11 @@ def measure(device: torch.device, shadow: str, hidden: int) -> Iterator[Row]:
         yield "Digest of serving memory", seconds(world.read, device), "one copy on the device", copy
 
 
-def main(arguments: Sequence[str] = ()) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hidden", type=int, default=8192)
     parser.add_argument("--device", type=torch.device, default="cuda:0")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
     if options.device.type == "cuda" and not torch.cuda.is_available():
         print("The CUDA benchmark is skipped: there is no CUDA device.")
         return
@@ -70,4 +69,4 @@ def main(arguments: Sequence[str] = ()) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -18,6 +18,7 @@ from liveweights.core.plan import Block
 from liveweights.core.tensors import Spec
 
 aten = torch.ops.aten
+_CPU = torch.device("cpu")
 Part = tuple[str, torch.Tensor]
 """A checkpoint name, and a meta view whose offset and strides select from that tensor."""
 
@@ -56,22 +57,22 @@ class _Probe(torch.Tensor):
     """Stands for its `parts` stacked along the first axis, or with none for a value that was computed."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    trace: Trace
+    findings: Trace
     like: torch.Tensor
     parts: list[Part]
 
     def __new__(cls, trace: Trace, like: torch.Tensor, parts: list[Part]) -> "_Probe":
         probe = torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, strides=like.stride(), storage_offset=like.storage_offset(), dtype=like.dtype, device="cpu"
+            cls, like.shape, strides=like.stride(), storage_offset=like.storage_offset(), dtype=like.dtype, device=_CPU
         )
-        probe.trace, probe.like, probe.parts = trace, like, parts
+        probe.findings, probe.like, probe.parts = trace, like, parts
         return probe
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
         probes = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Probe)]
-        trace, parts = probes[0].trace, [part for probe in probes for part in probe.parts]
+        trace, parts = probes[0].findings, [part for probe in probes for part in probe.parts]
         if func is aten.copy_.default and not isinstance(first, _Probe):
             trace.record(first, parts)
             return first

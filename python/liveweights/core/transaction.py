@@ -63,10 +63,10 @@ class Transaction:
         self.written |= self.intake.names
         self.claim = feed.digest
 
-    def stage_parameters(self, tensors: NamedTensors) -> None:
+    def stage_parameters(self, pairs: NamedTensors) -> None:
         """Stock's `direct` format: this rank's own parameters, by SGLang's names, around the loader."""
         self.buckets += 1
-        tensors, survey = dict(tensors), self.served.survey
+        tensors, survey = dict(pairs), self.served.survey
         parameters = dict(self.served.model.modules[0].named_parameters(remove_duplicate=False))
         Manifest(specs={name: Spec.of(p) for name, p in parameters.items()}).check(
             {n: Spec.of(t) for n, t in tensors.items()}
