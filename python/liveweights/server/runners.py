@@ -96,7 +96,7 @@ class SchedulerRunners:
             timeout=timedelta(seconds=timeout),
         )
         device = self._device if join.backend == "nccl" else torch.device("cpu")
-        return Group(name=join.group, backend=group, store=store, device=device, close=lambda: _destroy(group))
+        return Group(name=join.group, backend=group, store=store, device=device, release=_destroy)
 
     def check(self, op: Check) -> dict[str, Any] | None:
         if op.action not in _ACTIONS:

@@ -22,11 +22,14 @@ class Group:
     backend: Any
     store: dist.Store
     device: torch.device
-    close: Callable[[], None]
+    release: Callable[[Any], None]
+    """Given the backend."""
     buffers: list[torch.Tensor] = field(default_factory=list)
     """Kept between updates, since fresh pages cost more than the transfer."""
 
     def broadcast(self, tensor: torch.Tensor) -> dist.Work:
+        if self.backend is None:
+            raise RuntimeError("the group is closed")
         options = dist.BroadcastOptions()
         options.rootRank = 0
         return self.backend.broadcast([tensor], options)  # type: ignore[no-any-return]
@@ -34,6 +37,12 @@ class Group:
     def wait(self, work: dist.Work, timeout: float) -> None:
         # Given a timeout, NCCL too blocks this thread and raises, where its watchdog would end the process.
         work.wait(timedelta(seconds=timeout))
+
+    def close(self) -> None:
+        """Gloo hangs up only with the backend's last reference, and an error's traceback may keep this object."""
+        backend, self.backend, self.buffers = self.backend, None, []
+        if backend is not None:
+            self.release(backend)
 
 
 Form = Callable[[Join, dist.Store, int, float], Group]
@@ -54,7 +63,7 @@ def form_own(join: Join, store: dist.Store, rank: int, timeout: float) -> Group:
         options._threads = 1
         backend = dist.ProcessGroupGloo(store, rank, join.world_size, options)
         device = torch.device("cpu")
-    return Group(name=join.group, backend=backend, store=store, device=device, close=backend.abort)
+    return Group(name=join.group, backend=backend, store=store, device=device, release=lambda backend: backend.abort())
 
 
 def address_toward(host: str) -> str:
