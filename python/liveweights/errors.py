@@ -46,6 +46,11 @@ def from_status(status_code: int, message: str, kind: str) -> LiveWeightsError:
     return classes.get(status_code, LiveWeightsError)(message, kind)
 
 
+def root_cause(errors: Iterable[LiveWeightsError]) -> LiveWeightsError:
+    """Of several ranks' errors. A sender that one rank refuses gives up on the others, which is not the cause."""
+    return min(errors, key=lambda error: error.kind == "sender")
+
+
 def some(names: Iterable[str], limit: int = 8) -> str:
     """A list for a message, which stays readable when a whole model is wrong."""
     names = list(names)

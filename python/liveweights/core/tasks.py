@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from liveweights.errors import LiveWeightsError, UpdateRefused
+from liveweights.errors import LiveWeightsError, UpdateRefused, root_cause
 
 logger = logging.getLogger(__name__)
 
@@ -81,9 +81,8 @@ class Tasks:
     def now(self, work: Callable[[], T]) -> list[T]:
         """Do the work on this thread."""
         outcomes = self.gather(self._attempt(work))
-        for outcome in outcomes:
-            if isinstance(outcome, LiveWeightsError):
-                raise outcome
+        if errors := [outcome for outcome in outcomes if isinstance(outcome, LiveWeightsError)]:
+            raise root_cause(errors)
         return outcomes  # type: ignore[return-value]
 
     @types.coroutine

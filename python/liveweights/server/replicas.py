@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Protocol
 
 from liveweights.core.memory import merge, why_unavailable
-from liveweights.errors import Conflict, ServerUnavailable, from_status
+from liveweights.errors import Conflict, ServerUnavailable, from_status, root_cause
 from liveweights.protocol import InFlight, State
 from liveweights.server import ops
 from liveweights.server.gate import Gate
@@ -67,9 +67,8 @@ class Replicas:
             raise ServerUnavailable(f"No scheduler answered in {self.settings.operation_timeout:g} seconds.") from None
         self.known = merge([outcome.state for outcome in outcomes if outcome.state])
         self._unavailable = why_unavailable(self.known)
-        for outcome in outcomes:
-            if failure := outcome.failure:
-                raise from_status(failure.status_code, failure.message, failure.kind)
+        if failures := [outcome.failure for outcome in outcomes if outcome.failure]:
+            raise root_cause(from_status(each.status_code, each.message, each.kind) for each in failures)
         return outcomes
 
     @contextlib.asynccontextmanager
