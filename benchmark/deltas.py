@@ -1,6 +1,7 @@
-"""The size and speed of deltas, and a store's size on disk, on SmolLM2-135M-Instruct. Needs no server."""
+"""The size and speed of deltas, and a store's size on disk, on SmolLM2-135M-Instruct."""
 
 import copy
+import random
 import statistics
 import tempfile
 import time
@@ -10,14 +11,15 @@ from pathlib import Path
 import numpy as np
 import torch
 import zstandard
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
+from examples import grpo
+from liveweights.adapters.colocated import ColocatedEngine
 from liveweights.core import delta
 from liveweights.store import Store
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ADAMW_STEPS = 8
-LEARNING_RATES = (1e-6, 1e-5)
+GRPO_STEPS = 3
+LEARNING_RATES = (grpo.LEARNING_RATE, 1e-6)
 
 State = dict[str, torch.Tensor]
 
@@ -81,16 +83,12 @@ def stored(state: State) -> tuple[float, float]:
     return size / nbytes(state), nbytes(state) / statistics.mean(deltas)
 
 
-def adamw_steps(model: torch.nn.Module, rate: float) -> Iterator[State]:
-    """Train fp32 master weights to answer sums, and give the bf16 weights after each step."""
-    tokenizer, rng = AutoTokenizer.from_pretrained(MODEL), np.random.default_rng(2)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
-    for _ in range(ADAMW_STEPS):
-        texts = [f"What is {a} plus {b}? It is {a + b}." for a, b in rng.integers(50, 100, (4, 2))]
-        tokens = tokenizer(texts, return_tensors="pt").input_ids
-        model(tokens, labels=tokens).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+def grpo_steps(model: torch.nn.Module, engine: ColocatedEngine, rate: float) -> Iterator[State]:
+    """The bf16 weights after each of the example's first steps."""
+    optimizer, rng = grpo.make_optimizer(model, rate), random.Random(0)
+    for version in range(GRPO_STEPS):
+        engine.update_weights(model, version)
+        grpo.learn(model, optimizer, *grpo.roll_out(engine, rng))
         yield served(model)
 
 
@@ -105,10 +103,10 @@ def entropy_size(base: State, new: State) -> float:
     return total
 
 
-def real_steps(model: torch.nn.Module, rate: float) -> tuple[float, float, float, float]:
+def real_steps(model: torch.nn.Module, engine: ColocatedEngine, rate: float) -> tuple[float, float, float, float]:
     """The mean share of values that a step changes, and its bytes as XOR plus zstd, as entropy and as a delta."""
     base, rows = served(model), []
-    for new in adamw_steps(model, rate):
+    for new in grpo_steps(model, engine, rate):
         changed = sum(np.count_nonzero(bits(base[name]) != bits(tensor)) for name, tensor in new.items())
         share = 2 * changed / nbytes(new)
         rows.append((share, xor_zstd_size(base, new), entropy_size(base, new), encoded_size(base, new)))
@@ -120,7 +118,7 @@ def report(measure: str, result: str, target: str, met: bool) -> None:
 
 
 def main() -> None:
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(grpo.MODEL, dtype=torch.float32)
     print("| Measure | Result | Target | |\n|---|---|---|---|")
     ratio, encode, memcpy = one_percent(served(model))
     report("delta at 1% changed", f"{ratio:.0f}x smaller than the model", "140x or more", ratio >= 140)
@@ -129,15 +127,16 @@ def main() -> None:
     copies, ratio = stored(served(model))
     report("stored delta at 1%, with its manifest", f"{ratio:.0f}x smaller", "140x or more", ratio >= 140)
     report("25 versions at 1% on disk", f"{copies:.2f} copies of the model", "under 4", copies < 4)
-    for rate in LEARNING_RATES:
-        share, peer, entropy, ours = real_steps(copy.deepcopy(model), rate)
-        report(
-            f"{ADAMW_STEPS} AdamW steps at lr {rate:g}, {share:.2%} changed a step",
-            f"{ours / peer:.2f} of XOR plus zstd ({ours / 1e3:.0f} kB against {peer / 1e3:.0f} kB; "
-            f"the entropy of the steps is {entropy / peer:.2f})",
-            "0.5 or less",
-            ours <= peer / 2,
-        )
+    with ColocatedEngine(grpo.MODEL, "--random-seed=0", keep_copy=False) as engine:
+        for rate in LEARNING_RATES:
+            share, peer, entropy, ours = real_steps(copy.deepcopy(model), engine, rate)
+            report(
+                f"the example's first {GRPO_STEPS} steps at lr {rate:g}, {share:.2%} changed a step",
+                f"{ours / peer:.2f} of XOR plus zstd ({ours / 1e3:.0f} kB against {peer / 1e3:.0f} kB; "
+                f"the entropy of the steps is {entropy / peer:.2f})",
+                "0.5 or less",
+                ours <= peer / 2,
+            )
 
 
 if __name__ == "__main__":
