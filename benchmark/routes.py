@@ -1,0 +1,60 @@
+"""Stock's routes, called as stock clients call them, on stock SGLang and with the plugin's checks."""
+
+import contextlib
+import tempfile
+
+from safetensors.torch import save_file
+
+from benchmark import rig
+from benchmark.rig import heading, judge, ms
+from test.srt.senders import BroadcastSender, TensorSender, buckets, succeeded, transaction
+
+ROUNDS = 7
+SENDERS = {
+    "tensor": TensorSender,
+    "flattened tensor": lambda url: TensorSender(url, flattened=True),
+    "broadcast": BroadcastSender,
+}
+
+
+def compare(label, contestants):
+    stock, *ours = rig.race(contestants, ROUNDS).items()
+    for name, seconds in ours:
+        line = f"{label}{name}: {ms(seconds)} against {ms(stock[1])}"
+        judge(line, seconds / stock[1] - 1, at_most=0.1, form="{:+.0%}")
+
+
+def sending(sender, parts, frame):
+    def update(_):
+        with frame(sender.url):
+            for part in parts:
+                succeeded(sender.send(part, flush_cache=False))
+
+    return update
+
+
+def main():
+    path, (_, tensors) = rig.smollm()
+    heading("Stock's routes. Stock takes buckets only between begin and end, which most clients leave out")
+    with rig.servers(path) as (theirs, ours), tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        save_file(tensors, f"{folder}/model.safetensors")
+
+        def loading(url):
+            return lambda _: rig.call(url, "/update_weights_from_disk", model_path=folder, flush_cache=False)
+
+        compare("disk", {"stock": loading(theirs.url), "": loading(ours.url)})
+        for route, sender in SENDERS.items():
+            with sender(theirs.url) as to_stock, sender(ours.url) as to_us:
+                for count in (1, 100):
+                    parts = buckets(rig.cloned(tensors), count)
+                    contestants = {
+                        "stock": sending(to_stock, parts, transaction),
+                        "": sending(to_us, parts, transaction),
+                        ", no begin": sending(to_us, parts, contextlib.nullcontext),
+                    }
+                    compare(f"{route} in {count}", contestants)
+        assert rig.generate(ours.url, 4) == rig.generate(theirs.url, 4)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""`python -m benchmark.soak`. Exits with 1 if an answer is wrong or lost, or if anything grows."""
+
+import os
+import statistics
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from random import Random
+
+import matplotlib.pyplot as plt
+import psutil
+import torch
+import typer
+from rich.progress import track
+
+from benchmark.rig import OUT, heading, pss, show
+from benchmark.soak import referee
+from benchmark.soak.actions import Trainer
+from test.srt.harness import Server, Version
+
+SAMPLES = 100
+# How much more of each the last quarter of the run may hold than the second.
+SLACK = {"memory, MB": 10, "descriptors": 4, "threads": 4, "files in /dev/shm": 0}
+
+
+def sample(server):
+    processes = list(map(psutil.Process, server.process.pids()))
+    descriptors, threads = sum(p.num_fds() for p in processes), sum(p.num_threads() for p in processes)
+    return pss(server.process) / 1e6, descriptors, threads, len(os.listdir("/dev/shm"))
+
+
+def make_versions(folder):
+    """Two unrelated models, and of each a variant that a delta can reach."""
+    versions = [Version(folder / str(index), "llama", index // 2, dtype=torch.float32) for index in range(4)]
+    models = [version.model() for version in versions]
+    for version, model in list(zip(versions, models, strict=True))[1::2]:
+        for parameter in model.parameters():
+            parameter.data.view(-1)[::50] *= -1
+        model.save_pretrained(version.path)
+    return versions, models
+
+
+def run(folder, updates, random):
+    versions, models = make_versions(folder)
+    done, samples = Counter(), []
+    with (
+        Server(versions[0], "--tp-size=2", "--dtype=float32") as server,
+        Trainer(server, folder / "store", random) as trainer,
+    ):
+        load = referee.Load(server, clients=3)
+        try:
+            for step in track(range(updates), "Updating"):
+                version, other = random.sample(versions, 2)
+                actions, label = [trainer.choose(trainer.updates)], f"{step}/{version.label}"
+                actions[0](version, label)
+                if random.random() < 0.3:
+                    actions.append(trainer.choose(trainer.mishaps))
+                    actions[1](other)
+                assert (trainer.publisher.status().version, trainer.publisher.verify(version.tensors)) == (label, [])
+                done.update(action.__name__ for action in actions)
+                if step % max(1, updates // SAMPLES) == 0:
+                    samples.append((step, *sample(server)))
+        except BaseException:
+            print(server.process.log()[-5000:])
+            raise
+        finally:
+            answers = load.stop()
+    return done, referee.judge(answers, models, trainer.outages), samples
+
+
+def draw(steps, series):
+    figure, panels = plt.subplots(len(series), sharex=True, figsize=(8, 6), layout="constrained")
+    for panel, (name, values) in zip(panels, series.items(), strict=True):
+        panel.plot(steps, values)
+        panel.set(ylabel=name, ylim=(0, max(values) * 1.2 + 1))
+    panels[-1].set_xlabel("updates")
+    OUT.mkdir(exist_ok=True)
+    figure.savefig(OUT / "soak.png", dpi=100)
+
+
+def main(updates: int = 1000, seed: int = 0):
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        done, verdicts, samples = run(Path(folder), updates, Random(seed))
+    for title, counts in (("Done", done), ("Answers", verdicts)):
+        heading(title)
+        for name, count in counts.most_common():
+            show(name, count)
+    steps, *columns = zip(*samples, strict=True)
+    series, quarter = dict(zip(SLACK, columns, strict=True)), len(steps) // 4
+    draw(steps, series)
+    heading(f"The server's medians in the second quarter and in the last, drawn in {OUT / 'soak.png'}")
+    faults = [f"{verdicts[verdict]} answers are {verdict}" for verdict in ("wrong", "lost") if verdicts[verdict]]
+    for name, values in series.items():
+        early, late = statistics.median(values[quarter : 2 * quarter]), statistics.median(values[-quarter:])
+        show(name, f"{early:.0f}, {late:.0f}")
+        faults += [f"{name} grew"] * (late > early + SLACK[name])
+    sys.exit("; ".join(faults) or 0)
+
+
+if __name__ == "__main__":
+    typer.run(main)
