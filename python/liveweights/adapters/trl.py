@@ -59,7 +59,8 @@ def use_sglang(servers: Servers | None = None, **options: Any) -> Iterator[None]
     """
 
     def client(base_url: str, group_port: int = 0, connection_timeout: float = 0.0) -> Client:
-        return Client(servers or base_url, **{"connection_timeout": connection_timeout} | options)
+        defaults: dict[str, Any] = {"connection_timeout": connection_timeout}
+        return Client(servers or base_url, **defaults | options)
 
     def transfer(vllm_client: Any, **unused: Any) -> WeightTransfer:
         return WeightTransfer(servers or vllm_client.server_url, **{"connection_timeout": _WAIT_SECONDS} | options)
