@@ -1,7 +1,5 @@
 """Who may call our routes, and what any request may do to the server."""
 
-import subprocess
-import sys
 
 import httpx
 import pytest

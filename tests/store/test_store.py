@@ -194,3 +194,9 @@ def test_import_dcp(tmp_path):
         store.import_dcp(tmp_path / "two", "x", prefix="actor")
     with pytest.raises(UpdateRefused, match="not a torch distributed checkpoint"):
         store.import_dcp(tmp_path, "x")
+
+
+def test_one_tensor_under_two_names_keeps_both_unless_it_is_a_tied_head(tmp_path):
+    tensor, store = torch.ones(4), Store(tmp_path)
+    store.publish({"a": tensor, "b": tensor, "lm_head.weight": tensor}, version="1")
+    assert list(store.load("1")) == ["a", "b"]

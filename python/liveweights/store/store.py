@@ -16,7 +16,7 @@ from liveweights.store.format import Record, Version
 from liveweights.store.log import Log, Snapshot
 from liveweights.store.reader import Reader, rebuild
 from liveweights.store.writer import Base, Draft
-from liveweights.trainer.gather import Weights, gather
+from liveweights.trainer.gather import Stream, Weights, gather, with_twins
 
 MAX_LABEL_LENGTH = 256
 
@@ -64,7 +64,9 @@ class Store:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise UpdateRefused(f"dtype: expected a float dtype such as torch.bfloat16, got {dtype!r}.", "store")
 
-        def deliver(specs: dict[str, Spec] | None, tensors: NamedTensors) -> Version:
+        def deliver(specs: dict[str, Spec] | None, stream: Stream) -> Version:
+            # A tied head is left out, as in a checkpoint. Any other second name of a tensor is kept.
+            tensors = with_twins(specs, stream, lambda _, name: name != "lm_head.weight")[1] if specs else stream
             side_files = huggingface.side_files(files) | huggingface.side_files(weights)
             return self._publish(tensors, label, dtype, keyframe, side_files)
 
