@@ -29,11 +29,11 @@ class DiskSource(Message, tag="disk"):
     path: Location
 
 
-class RingSource(Message, tag="shm", frozen=True):
+class RingSource(Message, tag="shm"):
     address: Annotated[str, Meta(pattern=r"^liveweights-[0-9a-f]{32}\Z")]
 
 
-class StreamSource(Message, tag="broadcast", frozen=True):
+class StreamSource(Message, tag="broadcast"):
     group: Label
 
 

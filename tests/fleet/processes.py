@@ -1,5 +1,6 @@
 """Stand-in servers and publishers as processes, to kill and to freeze. They are forked, so that each starts at once."""
 
+import asyncio
 import contextlib
 import ctypes
 import json
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import torch
+import uvicorn
 
 from liveweights import Publisher
 from liveweights.core import delta, digest
@@ -72,6 +74,8 @@ def _announce(url=""):
 
 
 def _servers(count=1, **arguments):
+    # Uvicorn wakes ten times a second to see if it should exit. These are killed, and hundreds would fill a core.
+    uvicorn.Server.main_loop = lambda _: asyncio.Event().wait()
     _announce(" ".join(StandIn(**arguments).url for _ in range(count)))
     signal.pause()
 

@@ -15,10 +15,10 @@ from rich.text import Text
 
 from liveweights.cli.options import DEFAULT_URL, Key, Urls
 from liveweights.errors import LiveWeightsError, UpdateRefused
-from liveweights.protocol import Status
+from liveweights.protocol import MAX_SECONDS, Status
 from liveweights.trainer.client import Server
 from liveweights.trainer.recovery import Version, prevailing
-from liveweights.trainer.roster import STATUS_SECONDS, poll
+from liveweights.trainer.roster import poll
 
 Answers = Mapping[Server, Status | LiveWeightsError]
 
@@ -32,9 +32,9 @@ def show(
     timeout: Annotated[float, typer.Option(help="Seconds that a server has to answer.")] = 5.0,
 ) -> None:
     """Show what each server is serving. Exits with 1 if one does not answer."""
-    for name, seconds, limit in (("--interval", interval, 86400), ("--timeout", timeout, STATUS_SECONDS)):
-        if not 0 < seconds <= limit:
-            raise UpdateRefused(f"{name}: expected more than 0 and at most {limit:g} seconds, got {seconds}.")
+    for name, seconds in (("--interval", interval), ("--timeout", timeout)):
+        if not 0 < seconds <= MAX_SECONDS:
+            raise UpdateRefused(f"{name}: expected a positive number of seconds, up to a week, got {seconds}.")
     servers = [Server(each, api_key) for each in url or [DEFAULT_URL]]
     # In a pipe, nothing is cut to fit a screen.
     console = Console() if sys.stdout.isatty() else Console(width=10_000)

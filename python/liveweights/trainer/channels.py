@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from liveweights.errors import LiveWeightsError, ServerUnavailable
 from liveweights.protocol import MAX_SECONDS, Done, Join, RingSource, StreamSource
@@ -148,7 +148,7 @@ def _form(targets: Targets, calls: Calls) -> Group | None:
     )
     timeout = timedelta(seconds=calls.patience)
     # Given only a port, the store would listen on every interface.
-    store = dist.TCPStore(
+    store = TCPStore(
         address, port, join.world_size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     joining = {}
@@ -159,7 +159,7 @@ def _form(targets: Targets, calls: Calls) -> Group | None:
 
     def form() -> Group:
         with torch.cuda.device(device):  # A new thread would start on device 0.
-            return form_own(join, dist.PrefixStore(join.group, store), 0, calls.patience)
+            return form_own(join, PrefixStore(join.group, store), 0, calls.patience)
 
     forming = spawn(form)
     steps: list[Future[Any]] = [forming, *joining.values()]

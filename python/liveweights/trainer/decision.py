@@ -37,6 +37,7 @@ class Decision:
         self._roster, self._request = roster, request
         self._transaction = str(request.transaction)
         self._open = list(targets)
+        self._voters: set[Server] = set()
         self._is_decided = False
         self._ended = threading.Event()
 
@@ -46,8 +47,8 @@ class Decision:
 
     def __exit__(self, *exception: object) -> None:
         self._ended.set()
-        # A decision stands even if it was interrupted: `level` or the next update carries it out.
-        self._abort([server for server in self._open if server in self._roster.failed or not self._is_decided])
+        # A decision stands even if a voter has not heard it: `level` or the next update carries it out.
+        self._abort([server for server in self._open if not (self._is_decided and server in self._voters)])
 
     def agree(self, votes: Mapping[Server, Receipt], digest: str | None = None) -> dict[Server, Receipt]:
         """The votes for the values that most servers staged, or for `digest`. One label never names two."""
@@ -67,7 +68,7 @@ class Decision:
         """The servers that miss it are noted in the roster."""
         waiting, receipts = list(voters), dict[Server, Receipt]()
         batch, check = (rolling.batch, rolling.check) if rolling else (len(waiting), None)
-        self._is_decided = check is None
+        self._voters, self._is_decided = set(waiting), check is None
         while waiting:
             committed = self._roster.sift(each(waiting[:batch], self._commit))
             if check and not self._is_decided:

@@ -15,7 +15,7 @@ from liveweights.core.tensors import Patch, copy_into
 from liveweights.errors import LiveWeightsError, ServerUnavailable
 from liveweights.protocol import Abort, Done, Publish, Receipt, RingSource, Status, StreamSource
 from liveweights.trainer.client import Server
-from liveweights.trainer.roster import COLLATERAL, STATUS_SECONDS, Roster, Targets, spawn
+from liveweights.trainer.roster import COLLATERAL, Roster, Targets, spawn
 from liveweights.transport.frames import Header, Outgoing, Packer, Sink
 
 CURABLE = ("base", "digest", *COLLATERAL)
@@ -52,7 +52,7 @@ class Calls:
         self._answers: dict[Server, Receipt | LiveWeightsError] = {}
         self._asked: set[Server] = set()
         self._recalls: dict[Server, Future[None]] = {}
-        self._readers: Counter[RingSource | StreamSource] = Counter()
+        self._readers: Counter[str] = Counter()
         self._spare = roster.spare
         self._changed = threading.Condition()
 
@@ -65,12 +65,12 @@ class Calls:
         for server in servers:
             with self._changed:
                 self._asked.add(server)
-                self._readers[source] += self._targets[server].ranks
+                self._readers[repr(source)] += self._targets[server].ranks
             spawn(self._call, server, request, source)
 
     def readers(self, source: RingSource) -> int:
         """The ranks that are to read from it. Their number falls as servers refuse."""
-        return self._readers[source]
+        return self._readers[repr(source)]
 
     def answer(self, server: Server, answer: Receipt | LiveWeightsError) -> None:
         with self._changed:
@@ -105,13 +105,13 @@ class Calls:
         except Exception as error:  # Any other would leave the stream waiting for this server.
             answer = error if isinstance(error, LiveWeightsError) else ServerUnavailable(f"{server.url}: {error!r}")
         with self._changed:
-            self._readers[source] -= self._targets[server].ranks
+            self._readers[repr(source)] -= self._targets[server].ranks
             if server not in self._recalls:
                 self.answer(server, answer)
 
     def _recall(self, server: Server) -> None:
         try:
-            server.call("/weight_status", {}, Status, min(self.patience, STATUS_SECONDS))
+            server.call("/weight_status", {}, Status, self.patience)
             server.call("/abort_weight_update", Abort(self._request.transaction), Done, 2 * self.patience)
             self.answer(server, ServerUnavailable(f"The stream to {server.url} broke.", "sender"))
         except LiveWeightsError as error:

@@ -197,7 +197,7 @@ class Publisher:
 
     def statuses(self) -> dict[str, Status | LiveWeightsError]:
         """By URL, each server's status, or why there is none. It does not wait for an update that is under way."""
-        return {server.url: status for server, status in poll(self.servers, self._roster().patience).items()}
+        return {server.url: status for server, status in poll(self.servers, self._patience).items()}
 
     def status(self) -> Status:
         """That of a server on the fleet's version."""

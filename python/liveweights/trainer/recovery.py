@@ -28,17 +28,20 @@ class Version(NamedTuple):
 
 
 def prevailing(statuses: Iterable[Status], preferred: Receipt | None = None) -> Version:
-    """The fleet's version: `preferred` if anyone serves it, or else the commonest. Fresh servers count last."""
+    """The fleet's version: `preferred`, unless other updates have replaced it everywhere. Else the commonest."""
     statuses = list(statuses)
-    if preferred and any(map((version := Version(preferred.version, preferred.digest)).is_on, statuses)):
-        return version
     whole = [status for status in statuses if not status.unwritten_count]
-    electors = [status for status in whole if status.last] or whole or statuses
+    updated = [status for status in whole if status.last]
+    if preferred:
+        version = Version(preferred.version, preferred.digest)
+        if not updated or any(map(version.is_on, whole)):
+            return version
+    electors = updated or whole or statuses
     return commonest(Version(status.version, status.digest) for status in electors) or Version(None, None)
 
 
 class Settled(NamedTuple):
-    targets: dict[Server, Status]
+    targets: Targets
     committed: dict[Server, Receipt]
     aborted: list[Server]
 

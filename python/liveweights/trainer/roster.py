@@ -15,7 +15,6 @@ T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
 Targets = Mapping[Server, Status]
 
-STATUS_SECONDS = 30.0
 COLLATERAL = ("sender", "group")
 """The kinds of error that a sound server gives when another one breaks the stream."""
 _SHOWN = 4
@@ -51,7 +50,7 @@ def each(servers: Iterable[Server], work: Callable[[Server], T]) -> dict[Server,
 
 
 def poll(servers: Iterable[Server], timeout: float) -> dict[Server, Status | LiveWeightsError]:
-    return each(servers, lambda server: server.call("/weight_status", {}, Status, min(timeout, STATUS_SECONDS)))
+    return each(servers, lambda server: server.call("/weight_status", {}, Status, timeout))
 
 
 def commonest(values: Iterable[H]) -> H | None:
