@@ -113,7 +113,7 @@ class Scheduler(threading.Thread):
     def settle(self, retract):
         """There is no device to wait for and no KV to drop."""
 
-    def switched(self, epoch, role, commit):
+    def switched(self, role, commit):
         self.version = commit.version or self.version
 
     def relabel(self, version):

@@ -193,3 +193,9 @@ def test_verify_reads_serving_memory(tp2, a):
     assert tp2.status()["digest"] is None
     with tp2.publisher() as publisher:
         assert sorted(publisher.verify(a.tensors)) == sorted(a.tensors)
+
+
+def test_a_number_that_the_wire_cannot_carry(tp2, b):
+    response = tp2.post("/update_weights_from_distributed", names=[Q], dtypes=["bfloat16"], shapes=[[2**64]])
+    assert response.status_code == 400
+    tp2.publish(b)

@@ -3,7 +3,7 @@
 import pytest
 
 from liveweights import Conflict
-from test.srt.harness import NORM, PROMPT, logprobs, until
+from test.srt.harness import CUSTOM_LOADER, NORM, PROMPT, logprobs, until
 
 RELEASE, RESUME = "/release_memory_occupation", "/resume_memory_occupation"
 everywhere = pytest.mark.parametrize("server", ["tp1", "tp2", "dp2", "guarded"], indirect=True)
@@ -169,3 +169,27 @@ def test_a_draft_comes_back_by_itself(drafted, a):
     drafted.publish(a)
     assert drafted.ok("/weights_checker", action="checksum") == before
     drafted.assert_serves(a)
+
+
+def test_a_request_that_waited_under_a_pause_gets_the_503(tp1):
+    tp1.ok("/pause_generation", mode="in_place")
+    waiting = tp1.pool.submit(tp1.post, "/v1/completions", model="m", prompt="hi", stream=True)
+    tp1.ok(RELEASE)
+    tp1.ok("/continue_generation")
+    assert waiting.result().status_code == 503
+
+
+def test_paused_requests_end_when_they_find_the_model_damaged(tp1, a):
+    last, _ = tp1.stream(1500)
+    tp1.ok("/pause_generation", mode="in_place")
+    assert tp1.send_tensors({"fail": a.tensors[NORM]}, load_format=CUSTOM_LOADER).status_code == 400
+    assert tp1.http.get("/health").status_code == 503
+    tp1.ok("/continue_generation")
+    assert "damaged" in str(last.result())
+
+
+def test_post_processing_does_not_count_as_a_reload(guarded):
+    guarded.ok(RELEASE)
+    guarded.ok(RESUME)
+    guarded.ok("/post_process_weights", post_process_quantization=True)
+    assert_unavailable(guarded, "not reloaded")

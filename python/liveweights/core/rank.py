@@ -55,11 +55,11 @@ class Rank:
             self.transaction = Transaction(id, kind(served, self.shadow, self.between_steps), partial=partial)
         return self.transaction
 
-    def adopt_live_writes(self, transaction: Transaction) -> None:
+    def adopt_live_writes(self, transaction: Transaction, whole: bool = True) -> None:
         """A transaction without buckets: the sender wrote to live memory by its own means, such as RDMA."""
         transaction.go_in_place().run(lambda _: transaction.served.model.derive())
         # Where storage is swapped nobody holds an address, so lost weights cannot have come back this way.
-        if not self.shadow.swaps:
+        if whole and not self.shadow.swaps:
             transaction.written.update(transaction.served.survey.manifest.specs or [_EVERYTHING])
 
     def committed(self, transaction: Transaction, version: str | None, digest: str | None) -> None:
@@ -72,7 +72,9 @@ class Rank:
             dummy=old.dummy and bool(stale if transaction.loose else self._needed(served) - written),
             not_rewritten=stale if written else old.not_rewritten,
         )
-        self.memory.wrote(served.role, written if manifest.strict or not written else [*manifest.specs, _EVERYTHING])
+        # A manifest that may be wrong cannot say when a model is whole, so a transaction is taken for one.
+        is_counted = manifest.strict or not written or (transaction.loose and manifest.specs)
+        self.memory.wrote(served.role, written if is_counted else [*manifest.specs, _EVERYTHING])
         self._undo = None if transaction.in_place else Undo(served, transaction.staging.touched, old)
         if not transaction.loose:
             served.unpaired.clear()

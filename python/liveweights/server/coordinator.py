@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from liveweights import protocol
-from liveweights.errors import Conflict, LiveWeightsError
+from liveweights.errors import Conflict
 from liveweights.protocol import DiskSource, OpenTransaction, Publish, Receipt, Role
 from liveweights.server import ops
 from liveweights.server.metrics import Metrics
@@ -68,6 +68,8 @@ class Coordinator:
         self.replicas = replicas
         self.metrics = Metrics()
         self.update: Update | None = None
+        self.session: Update | None = None
+        """The same between a stock client's begin and end. Failed, it stays here, and holds up nobody else."""
         self.last: Receipt | None = None
         self._origin_before: tuple[str, str] | None = None
 
@@ -131,12 +133,12 @@ class Coordinator:
         )
 
     async def abort(self, request: protocol.Abort) -> protocol.Done:
-        update = self.update
+        update = self.update or self.session
         if update is None or request.transaction not in (None, update.id):
             return protocol.Done("No such transaction is open.")
         await self.drop(update, "It was aborted.")
-        if self.update is update:
-            self.update = None
+        if self.session is update:
+            self.session = None
         committed = self.last is not None and self.last.transaction == update.id
         return protocol.Done(f"Transaction {update.id} {'had been committed' if committed else 'was aborted'}.")
 
@@ -151,12 +153,12 @@ class Coordinator:
                 )
             commit = ops.Commit(in_flight=request.in_flight, origin=self._origin_before)
             async with self.replicas.quiet(request.in_flight, even_paused=False):
-                receipt = (await self.replicas.call(ops.Rollback(uuid.uuid4().hex, commit)))[0].receipt
+                receipt = (await self.replicas.call(ops.Rollback(commit)))[0].receipt
                 assert receipt is not None
                 return self._switched(receipt, commit)
 
     def require_idle(self) -> None:
-        if (other := self.update) and other.phase is not Phase.FAILED:
+        if other := self.update:
             raise Conflict(
                 f"Transaction {other.id} is held by {other.owner}, for {other.describe().seconds:.1f} seconds so far. "
                 "Wait for it, or call /abort_weight_update.",
@@ -165,7 +167,11 @@ class Coordinator:
 
     def claim(self, update: Update) -> None:
         self.require_idle()
+        if self.last and self.last.transaction == update.id:
+            raise Conflict(f"Transaction {update.id} has been committed. Give each update an id of its own.")
         self.update = update
+        if update.session:
+            self.session = update
 
     async def writes_in_place(self, role: Role) -> bool:
         state = await self.replicas.state()
@@ -188,10 +194,10 @@ class Coordinator:
                 update.held |= hold
                 sent = True
                 outcomes = await self.replicas.call(*steps)
-        except LiveWeightsError as error:
+        except Exception as error:
             if not sent:
                 await self.replicas.call(*(ops.Discard(op.source) for op in steps if isinstance(op, ops.Stage)))
-            await self._fail(update, str(error))
+            await self.fail(update, str(error))
             raise
         receipts = [outcome.receipt for outcome in outcomes if outcome.receipt]
         return max(receipts, key=lambda receipt: receipt.pause_seconds, default=None)
@@ -217,10 +223,11 @@ class Coordinator:
         if update.phase is Phase.STAGING:
             await self.replicas.call(ops.Cancel())
         async with self.replicas.turn:
-            await self._fail(update, why)
+            await self.fail(update, why)
 
-    async def _fail(self, update: Update, why: str) -> None:
-        if self.update is not update or update.phase is Phase.FAILED:
+    async def fail(self, update: Update, why: str) -> None:
+        """During a turn."""
+        if self.update is not update:
             return
         if update.expiry:
             update.expiry.cancel()
@@ -228,10 +235,8 @@ class Coordinator:
             await self.replicas.call(ops.Abort())
         finally:
             update.phase, update.error = Phase.FAILED, update.error or why
-            if not update.session:
-                self.update = None
-            if (await self.replicas.state()).weights == "damaged" and not self.replicas.link.paused:
-                await self.replicas.call(ops.Evict(self.replicas.unavailable))
+            self.update = None
+            await self.replicas.evict_if_damaged()
 
     def _waits(self, update: Update) -> bool:
         return update.commit.in_flight in ("drain", "abort")

@@ -32,7 +32,7 @@ def dropped_routes(tokenizer: Any) -> dict[str, Route]:
         if request.post_process_quantization:
             if sessions.current is None:
                 await sessions.begin("target")
-            await sessions.end()
+            await sessions.end(adopts=False)
         return Done("Success")
 
     async def pull(service: Service, request: SlimePull) -> Done:

@@ -78,9 +78,10 @@ class Follower:
 
     async def _is_due(self, newest: str | None) -> bool:
         """Weights that were resumed and are not there come back from the store too."""
-        weights = (await self._coordinator.replicas.state()).weights
-        is_free = weights != "released" and self._coordinator.update is None
-        return newest is not None and is_free and (newest != self._seen or weights != "ready")
+        state = await self._coordinator.replicas.state()
+        is_free = state.weights != "released" and self._coordinator.update is None
+        is_lost = state.weights != "ready" and state.models["target"].digest is None
+        return newest is not None and is_free and (newest != self._seen or is_lost)
 
 
 async def _labels(url: str) -> list[str]:

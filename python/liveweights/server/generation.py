@@ -27,10 +27,10 @@ class SchedulerGeneration:
         # With overlap, the last forward step may still be reading the weights.
         current_platform.synchronize()
 
-    def switched(self, epoch: str, role: Role, commit: Commit) -> None:
+    def switched(self, role: Role, commit: Commit) -> None:
         scheduler = self._scheduler
         current_platform.synchronize()
-        self._epoch = epoch
+        self._epoch = commit.epoch
         for request in scheduler.waiting_queue:
             if not request.kv.holds_kv:
                 self.fence(request)

@@ -141,6 +141,12 @@ async def _abort_even_when_stopped(pause: Callable[..., Awaitable[None]], tokeni
     await pausing
 
 
+@_hook(f"{_TOKENIZER}.continue_generation", HookType.AROUND)
+async def _answer_those_who_cannot_go_on(resume: Callable[..., Awaitable[None]], tokenizer: Any, obj: Any) -> None:
+    await resume(tokenizer, obj)
+    await tokenizer.liveweights.replicas.evict_if_damaged()
+
+
 @_hook(f"{_ENGINE}._serialize_tensors_per_rank", HookType.AROUND)
 def _serialize_for_every_replica(
     serialize: Callable[..., list[bytes]], engine: Any, tensors: Any, load_format: Any

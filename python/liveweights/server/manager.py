@@ -1,5 +1,6 @@
 """The weight manager in each scheduler process. Every rank runs each operation, in the same step."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -31,7 +32,7 @@ class Generation(Protocol):
     def settle(self, retract: bool) -> None:
         """Wait for the device, and optionally send the running requests back to the queue without their KV."""
 
-    def switched(self, epoch: str, role: Role, commit: ops.Commit) -> None:
+    def switched(self, role: Role, commit: ops.Commit) -> None:
         """The weights have changed: fence old prefixes, change the label and flush."""
 
     def relabel(self, version: str) -> None: ...
@@ -135,7 +136,7 @@ class WeightManager:
         transaction = self._transaction
         if not transaction.buckets:
             self._hold()
-            self.tasks.now(lambda: self.rank.adopt_live_writes(transaction))
+            self.tasks.now(lambda: self.rank.adopt_live_writes(transaction, whole=op.adopts))
         shares = self.tasks.now(transaction.vote) if transaction.loose else await self.tasks.later(transaction.vote)
         transaction.digest = digest_of(shares)
         if transaction.claim and transaction.digest and transaction.claim != transaction.digest:
@@ -147,13 +148,13 @@ class WeightManager:
     async def _commit(self, op: ops.Commit, outcome: Outcome) -> None:
         transaction, started = self._transaction, time.perf_counter()
         served, receipt = transaction.served, transaction.receipt()
-        self.generation.settle(retract=op.in_flight == "retract")
+        self._settle(retract=op.in_flight == "retract")
         held_since = transaction.opened if self.writing else started
         # Should this fail half way, no step may run before the abort that marks the damage.
         self.writing = True
         shares = self.tasks.now(transaction.commit)
         self.rank.committed(transaction, op.version, transaction.digest or digest_of(shares))
-        self.generation.switched(transaction.id, served.role, op)
+        self._switched(served.role, op)
         now = time.perf_counter()
         self.generation.observe(transaction.source, now - transaction.opened)
         outcome.receipt = msgspec.structs.replace(
@@ -174,14 +175,14 @@ class WeightManager:
 
     async def _rollback(self, op: ops.Rollback, outcome: Outcome) -> None:
         started = time.perf_counter()
-        self.generation.settle(retract=op.commit.in_flight == "retract")
-        served = self.rank.rollback()
+        self._settle(retract=op.commit.in_flight == "retract")
+        served = self.rank.model(self.tasks.now(lambda: self.rank.rollback().role)[0])
         version, digest = served.contents.version, served.contents.digest
-        self.generation.switched(op.id, served.role, msgspec.structs.replace(op.commit, version=version))
+        self._switched(served.role, msgspec.structs.replace(op.commit, version=version))
         outcome.receipt = Receipt(
             version=version,
             digest=digest,
-            transaction=op.id,
+            transaction=op.commit.epoch,
             role=served.role,
             staging=served.method,
             pause_seconds=time.perf_counter() - started,
@@ -218,7 +219,7 @@ class WeightManager:
 
     async def _check(self, op: ops.Check, outcome: Outcome) -> None:
         self.rank.memory.require_weights()
-        self.generation.settle(retract=False)
+        self._settle(retract=False)
         if op.action == "reset_tensors":
             self.rank.forget_contents()
         ranks = self.tasks.now(lambda: self.runners.check(op))
@@ -227,11 +228,13 @@ class WeightManager:
     async def _release(self, op: ops.Release, outcome: Outcome) -> None:
         self.runners.require_updatable()
         tags = self.rank.memory.to_release(op.tags)
-        self.generation.settle(retract=True)
+        if not tags:
+            return
+        self._settle(retract=True)
         stashes: list[Stash | None] = []
         self.tasks.now(lambda: stashes.append(self.rank.stash(tags, op.keep_weights)))
         if KV_CACHE in tags:
-            self.generation.switched(op.id, "target", ops.Commit(flush=True))
+            self._switched("target", ops.Commit(flush=True, epoch=op.epoch))
         self.tasks.now(lambda: self.rank.release(tags, op.keep_weights, stashes[0]))
 
     async def _resume(self, op: ops.Resume, outcome: Outcome) -> None:
@@ -241,20 +244,28 @@ class WeightManager:
 
     async def _join_group(self, op: ops.JoinGroup, outcome: Outcome) -> None:
         groups, form = self.sources.groups, self.runners.form_group if op.stock else form_own
-        existed = op.join.group in groups.names
+        rank, formed = op.join.rank_offset + self.sources.rank, []
         try:
-            await self.tasks.later(lambda: groups.join(op.join, op.join.rank_offset + self.sources.rank, form))
+            await self.tasks.later(lambda: formed.append(groups.join(op.join, rank, form)))
         except LiveWeightsError:
-            if not existed:
+            if any(formed):
                 groups.leave(op.join.group)
             raise
 
     async def _leave_group(self, op: ops.LeaveGroup, outcome: Outcome) -> None:
         await self.tasks.later(lambda: self.sources.groups.leave(op.name))
 
+    def _settle(self, retract: bool) -> None:
+        self.tasks.now(lambda: self.generation.settle(retract))
+
+    def _switched(self, role: Role, commit: ops.Commit) -> None:
+        # The weights have changed by now, so a flush that fails is logged and is no refusal.
+        with contextlib.suppress(LiveWeightsError):
+            self.tasks.now(lambda: self.generation.switched(role, commit))
+
     def _hold(self) -> None:
         self.writing = True
-        self.generation.settle(retract=False)
+        self._settle(retract=False)
 
     # `Engine` sends these two over a socket of their own, and SGLang catches what they raise.
 

@@ -1,8 +1,9 @@
 """What the tokenizer manager asks of the schedulers. Tensors never travel here, only where to find them."""
 
+import uuid
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from liveweights import protocol
 from liveweights.protocol import Digests, Failure, InFlight, ManifestInfo, Receipt, Role, State
@@ -69,7 +70,8 @@ class Discard(Op):
 
 
 class Vote(Op):
-    pass
+    adopts: bool = True
+    """Whether a transaction without buckets means that its sender has written the whole model by its own means."""
 
 
 class Commit(Op, kw_only=True):
@@ -80,6 +82,8 @@ class Commit(Op, kw_only=True):
     recapture: bool = False
     origin: tuple[str, str] | None = None
     """The path and load format that a stock disk update reports from then on."""
+    epoch: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Keys the prefixes that are computed from then on."""
 
 
 class Cancel(Op):
@@ -91,7 +95,6 @@ class Abort(Op):
 
 
 class Rollback(Op):
-    id: str
     commit: Commit
 
 
@@ -130,7 +133,7 @@ class Check(Op):
 
 
 class Release(Op):
-    id: str
+    epoch: str
     tags: list[str]
     keep_weights: bool
 

@@ -52,5 +52,5 @@ class Repeats:
     @property
     def _situation(self) -> object:
         """An answer holds only while nothing else has happened to the weights."""
-        update, state = self._coordinator.update, self._coordinator.replicas.known
+        update, state = self._coordinator.update or self._coordinator.session, self._coordinator.replicas.known
         return self._coordinator.last, update and (update.id, update.error), state and (state.weights, state.models)

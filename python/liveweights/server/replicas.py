@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Protocol
 
 from liveweights.core.memory import merge, why_unavailable
-from liveweights.errors import Conflict, ServerUnavailable, from_status, root_cause
+from liveweights.errors import Conflict, ServerUnavailable, UpdateRefused, from_status, root_cause
 from liveweights.protocol import InFlight, State
 from liveweights.server import ops
 from liveweights.server.gate import Gate
@@ -65,11 +65,18 @@ class Replicas:
             outcomes = await asyncio.wait_for(self.link.call(requested), self.settings.operation_timeout)
         except TimeoutError:
             raise ServerUnavailable(f"No scheduler answered in {self.settings.operation_timeout:g} seconds.") from None
+        except (OverflowError, UnicodeError) as error:  # from the wire's encoder
+            raise UpdateRefused(f"The request is malformed: {error}.") from error
         self.known = merge([outcome.state for outcome in outcomes if outcome.state])
         self._unavailable = why_unavailable(self.known)
         if failures := [outcome.failure for outcome in outcomes if outcome.failure]:
             raise root_cause(from_status(each.status_code, each.message, each.kind) for each in failures)
         return outcomes
+
+    async def evict_if_damaged(self) -> None:
+        """The running requests get their 503. Paused ones may yet see the model mended."""
+        if (await self.state()).weights == "damaged" and not self.link.paused:
+            await self.call(ops.Evict(self.unavailable))
 
     @contextlib.asynccontextmanager
     async def quiet(

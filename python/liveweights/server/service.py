@@ -46,7 +46,11 @@ class Service:
         return self.known_status()
 
     def known_status(self) -> Status:
-        state, link, update = self.replicas.known, self.replicas.link, self.coordinator.update
+        state, link, update = (
+            self.replicas.known,
+            self.replicas.link,
+            self.coordinator.update or self.coordinator.session,
+        )
         assert state is not None
         return Status(
             **msgspec.structs.asdict(state),
@@ -92,17 +96,21 @@ class Service:
         return Done(f"Left group {name!r}.")
 
     async def sleep(self, request: protocol.Sleep) -> Done:
-        replicas = self.replicas
-        if await self._tags(request.tags, "resident") and (update := self.coordinator.update):
-            await self.coordinator.drop(update, "Memory was released.")
+        replicas, coordinator, why = self.replicas, self.coordinator, "Memory was released."
+        release = ops.Release(uuid.uuid4().hex, parse_tags(request.tags), request.keep_weights)
+        if await self._tags(request.tags, "resident") and coordinator.update:
+            await coordinator.drop(coordinator.update, why)
         async with replicas.turn:
-            if tags := await self._tags(request.tags, "resident"):
-                replicas.releasing = True
-                try:
-                    async with replicas.quiet("drain", even_paused=True):
-                        await replicas.call(ops.Release(uuid.uuid4().hex, tags, request.keep_weights))
-                finally:
-                    replicas.releasing = False
+            tags = await self._tags(request.tags, "resident")
+            if tags and coordinator.update:  # It began while this call waited for its turn.
+                await coordinator.fail(coordinator.update, why)
+            replicas.releasing = bool(tags)
+            try:
+                # With nothing known to be resident, a replica whose last release failed still has to be asked.
+                async with replicas.quiet("drain" if tags else "keep", even_paused=True):
+                    await replicas.call(release)
+            finally:
+                replicas.releasing = False
         freed = "" if (await replicas.state()).frees_memory else " Nothing was freed: start with --enable-memory-saver."
         return Done(f"Released: {', '.join(tags) or 'nothing more'}.{freed}")
 

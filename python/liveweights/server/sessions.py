@@ -28,8 +28,7 @@ class Sessions:
     @property
     def current(self) -> Update | None:
         """The transaction between a begin and its end."""
-        update = self._coordinator.update
-        return update if update and update.session else None
+        return self._coordinator.session
 
     async def begin(self, role: Role | None) -> None:
         """With no `role`, the first bucket chooses: the draft if it says so, and else the target."""
@@ -81,13 +80,13 @@ class Sessions:
                 await self._replicas.call(ops.Relabel(version))
                 self._replicas.link.switched(version, None)
 
-    async def end(self) -> None:
+    async def end(self, adopts: bool = True) -> None:
         async with self._queue:
             if (update := self.current) is None:
                 raise Conflict("No transaction is open. Call /begin_weight_update first.")
             try:
                 async with self._replicas.turn:
-                    await self._coordinator.step(update, [ops.Vote()], hold=not update.buckets)
+                    await self._coordinator.step(update, [ops.Vote(adopts)], hold=not update.buckets)
                     await self._coordinator.finish(update)
             finally:
                 self._close(update)
@@ -128,8 +127,8 @@ class Sessions:
             await self._coordinator.commit(protocol.Commit(transaction=update.id))
 
     def _close(self, update: Update) -> None:
-        if self._coordinator.update is update:
-            self._coordinator.update = None
+        if self._coordinator.session is update:
+            self._coordinator.session = None
 
 
 def _combine(so_far: ops.Commit, bucket: ops.Commit) -> ops.Commit:

@@ -40,7 +40,7 @@ def _endpoint(service: Service, route: Route) -> Endpoint:
         async for chunk in request.stream():
             if len(body := body + chunk) > MAX_BODY_BYTES:
                 break
-        status_code, content = await answer(service, route, body)
+        status_code, content = await answer(service, route, body or msgspec.json.encode(dict(request.query_params)))
         return Response(content, status_code, media_type="application/json")
 
     return endpoint
@@ -63,13 +63,14 @@ class Availability:
     """SGLang's many generation routes each report an exception in their own way, and streams only after a 200."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._replicas = app, service.replicas
+        self._app, self._replicas, self._coordinator = app, service.replicas, service.coordinator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reason = self._replicas.unavailable
-        if reason is None or scope["type"] != "http":
+        # A request that has to wait, for a continue or a drain, may find the weights gone afterwards.
+        if scope["type"] != "http" or not (reason or self._replicas.link.paused or self._coordinator.update):
             await self._app(scope, receive, send)
-        elif scope["path"] in ("/health", "/health_generate"):
+        elif reason and scope["path"] in ("/health", "/health_generate"):
             # A sleeping server is healthy. A damaged one is not, until an update or a restart mends it.
             is_damaged = self._replicas.known is not None and self._replicas.known.weights == "damaged"
             await Response(status_code=503 if is_damaged else 200)(scope, receive, send)

@@ -14,6 +14,9 @@ import torch.distributed as dist
 
 from liveweights.errors import Conflict, UpdateRefused, some
 from liveweights.protocol import MAX_GROUPS, Join
+from liveweights.transport.deadline import within
+
+_PROBE_SECONDS = 1.0
 
 
 @dataclass(kw_only=True)
@@ -86,8 +89,8 @@ class Groups:
     def names(self) -> list[str]:
         return sorted(self._open)
 
-    def join(self, join: Join, rank: int, form: Form) -> None:
-        """A repeated request is answered by the group that the first one formed."""
+    def join(self, join: Join, rank: int, form: Form) -> bool:
+        """Whether this call formed the group. A repeated request is answered by the one that the first formed."""
         if rank >= join.world_size:
             raise UpdateRefused(f"rank_offset puts a rank at {rank}, past world_size {join.world_size}.", "group")
         try:
@@ -95,8 +98,10 @@ class Groups:
                 self._forget_the_dead()
                 if join.group not in self._open:
                     self._open[join.group] = join, self._form(join, rank, form)
-                elif self._open[join.group][0] != join:
+                    return True
+                if self._open[join.group][0] != join:
                     raise Conflict(f"Group {join.group!r} exists with other settings. Destroy it first.", "group")
+                return False
         finally:
             self._forming.pop(join.group, None)
 
@@ -120,7 +125,11 @@ class Groups:
             raise UpdateRefused(f"A server has at most {MAX_GROUPS} groups. Destroy some first.", "limit")
         try:
             _wait_for_listener(join.address, join.port, self.timeout)
-            store = dist.TCPStore(join.address, join.port, join.world_size, timeout=timedelta(seconds=self.timeout))
+            # The store's own timeout does not cover a listener that says nothing.
+            patience = timedelta(seconds=self.timeout)
+            store = within(
+                self.timeout, lambda: dist.TCPStore(join.address, join.port, join.world_size, False, patience)
+            )
             return form(join, dist.PrefixStore(join.group, store), rank, self.timeout)
         except (OSError, RuntimeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
@@ -131,7 +140,9 @@ class Groups:
         """A trainer that was killed never destroys its group, and its successor wants the name."""
         for name, (_, group) in list(self._open.items()):
             try:
-                group.store.num_keys()
+                within(_PROBE_SECONDS, group.store.num_keys)
+            except TimeoutError:
+                continue  # Frozen or busy. A dead one's connection fails at once.
             except RuntimeError:
                 self.leave(name)
 

@@ -1,0 +1,93 @@
+"""Orders of calls and failures that are hard to bring about in a real server."""
+
+import asyncio
+
+import httpx
+import pytest
+from safetensors.torch import save_file
+
+from liveweights import Publisher, Store, protocol
+from test.srt.harness import until
+from tests import toy
+from tests.standin import StandIn
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save_file(toy.weights(1), tmp_path / "model.safetensors")
+    return str(tmp_path)
+
+
+def fail(*arguments):
+    raise OSError("injected")
+
+
+def spoil_a_session(server):
+    server.post("/begin_weight_update").raise_for_status()
+    assert server.post("/update_weights_from_disk", {"model_path": __file__}).status_code == 400
+
+
+def test_a_failed_session_outlasts_another_publisher(folder):
+    with StandIn() as server, Publisher(server.url) as publisher:
+        spoil_a_session(server)
+        publisher.publish(toy.weights(2))
+        assert server.post("/update_weights_from_disk", {"model_path": folder}).status_code == 409
+        assert server.post("/end_weight_update").status_code == 409
+        assert server.token() == toy.token(toy.weights(2))
+        assert server.status()["transaction"] is None
+
+
+def test_a_failed_session_does_not_stop_a_follower(tmp_path):
+    store = Store(tmp_path)
+    store.publish(toy.weights(1), "1")
+    with StandIn(follow=str(tmp_path), follow_seconds=0.05) as server:
+        spoil_a_session(server)
+        store.publish(toy.weights(2), "2")
+        until(lambda: server.status()["version"] == "2")
+        assert server.token() == toy.token(toy.weights(2))
+
+
+def test_a_transaction_id_serves_once(folder):
+    request = {"source": {"type": "disk", "path": folder}, "transaction": "t"}
+    with StandIn() as server:
+        assert [server.post("/publish_weights", request).status_code for _ in range(2)] == [200, 409]
+
+
+def test_a_release_drops_a_transaction_that_began_while_it_waited(folder):
+    async def race(service):
+        await service.sleep(protocol.Sleep(keep_weights=True))
+        request = protocol.Publish(source=protocol.DiskSource(path=folder), commit=False)
+        await asyncio.gather(
+            service.wake(protocol.Wake()),
+            service.coordinator.publish(request),
+            service.sleep(protocol.Sleep(keep_weights=True)),
+        )
+        return await service.status()
+
+    with StandIn() as server:
+        server.status()
+        status = asyncio.run(race(server.service))
+        assert (status.weights, status.transaction) == ("released", None)
+
+
+def test_a_release_that_failed_on_one_replica_can_be_repeated(monkeypatch):
+    with StandIn(replicas=2) as server:
+        ranks = [scheduler.manager.rank for scheduler in server.schedulers]
+        with monkeypatch.context() as patch:
+            patch.setattr(ranks[1], "stash", fail)
+            assert "injected" in server.post("/release_memory_occupation").text
+        assert server.generate().status_code == 503
+        server.post("/release_memory_occupation").raise_for_status()
+        assert [rank.memory.condition for rank in ranks] == ["released"] * 2
+
+
+def test_a_failure_after_the_commit_is_no_refusal(monkeypatch):
+    with StandIn() as server, Publisher(server.url) as publisher:
+        monkeypatch.setattr(server.schedulers[0], "switched", fail)
+        assert publisher.publish(toy.weights(1), "1").version == "1"
+        assert server.token() == toy.token(toy.weights(1))
+
+
+def test_a_get_takes_its_fields_from_the_query():
+    with StandIn() as server:
+        assert "no draft" in httpx.get(f"{server.url}/weight_digests?role=draft", trust_env=False).text
