@@ -79,7 +79,9 @@ def local_ray(**options: Any) -> Iterator[None]:
     with Loopback() as loopback:
         try:
             with loopback.applied():
-                ray.init("local", **{"include_dashboard": False, **options})
+                # Servers would inherit the low priority that Ray gives its workers.
+                defaults = {"include_dashboard": False, "_system_config": {"worker_niceness": 0}}
+                ray.init("local", **defaults | options)
             yield
         finally:
             ray.shutdown()

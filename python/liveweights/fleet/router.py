@@ -1,10 +1,11 @@
 """Generation over a fleet: each share of a batch goes to the least busy server that is recent enough."""
 
+import math
 import threading
 import time
 from collections.abc import Sequence
 from concurrent import futures
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
@@ -15,9 +16,13 @@ from liveweights.fleet.member import Instance
 
 # A request that ends every server that it reaches must not end the fleet.
 MAX_LOST_SERVERS = 3
-# Long enough for an actor to report a server that has ended.
-_NOTICE_SECONDS = 5.0
+_RETRY_SECONDS = 1.0
 _CONNECT_SECONDS = 10.0
+
+
+class _Failure(NamedTuple):
+    why: str
+    retry_at: float
 
 
 class Router:
@@ -47,7 +52,7 @@ class Router:
     def _ask(self, body: dict[str, Any], max_lag: int | None) -> Any:
         """Generation changes nothing, so it can be sent again."""
         deadline = time.monotonic() + self._timeout
-        failures: dict[Instance, str] = {}
+        failures: dict[Instance, _Failure] = {}
         lost = 0
         while lost < MAX_LOST_SERVERS:
             instance = self._take(max_lag, failures, deadline)
@@ -57,13 +62,13 @@ class Router:
                 message = f"{instance.server.url} did not answer in {self._timeout:g} seconds."
                 raise ServerUnavailable(message, "timeout") from None
             except httpx.TransportError as error:
-                failures[instance] = f"Lost {instance.server.url}: {error!r}."
+                # Either only the connection has failed, or the server's end will soon be reported.
+                why = f"Lost {instance.server.url}: {error!r}."
+                failures[instance] = _Failure(why, time.monotonic() + _RETRY_SECONDS)
                 # One that was dead before the request came did not die of it.
                 lost += not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-                if not self._untried(max_lag, failures):
-                    futures.wait([each.gone for each in failures], _NOTICE_SECONDS, futures.FIRST_COMPLETED)
             except ServerUnavailable as error:
-                failures[instance] = str(error)
+                failures[instance] = _Failure(str(error), math.inf)
             else:
                 with self._crew.changed:
                     instance.answered += 1
@@ -73,21 +78,22 @@ class Router:
                     instance.running -= 1
         raise ServerUnavailable(f"{lost} servers died with this request, so it was given up. " + _all(failures))
 
-    def _take(self, max_lag: int | None, failures: dict[Instance, str], deadline: float) -> Instance:
+    def _take(self, max_lag: int | None, failures: dict[Instance, _Failure], deadline: float) -> Instance:
         """Waits while a server is on its way, but not when all are there and have refused, as in their sleep."""
         crew = self._crew
+        refused = {instance for instance, failure in failures.items() if failure.retry_at == math.inf}
         with crew.changed:
-            while not (untried := self._untried(max_lag, failures)):
-                coming = any(not member.failed and member.instance not in failures for member in crew.members)
-                if not coming or not crew.changed.wait(deadline - time.monotonic()):
-                    wanted = "" if max_lag is None else f" within {max_lag} versions of the newest"
-                    raise ServerUnavailable(f"No server{wanted} can generate. {_all(failures)} {crew.describe()}")
-            instance = min(untried, key=lambda each: (each.running, each.asked))
-            instance.running, instance.asked = instance.running + 1, time.monotonic()
-            return instance
-
-    def _untried(self, max_lag: int | None, failures: dict[Instance, str]) -> list[Instance]:
-        return [instance for instance in self._crew.serving(max_lag) if instance not in failures]
+            while (now := time.monotonic()) < deadline:
+                resting = {instance for instance, failure in failures.items() if failure.retry_at > now}
+                if usable := [each for each in crew.serving(max_lag) if each not in resting]:
+                    instance = min(usable, key=lambda each: (each in failures, each.running, each.asked))
+                    instance.running, instance.asked = instance.running + 1, now
+                    return instance
+                if all(member.failed or member.instance in refused for member in crew.members):
+                    break
+                crew.changed.wait(_RETRY_SECONDS)
+        wanted = "" if max_lag is None else f" within {max_lag} versions of the newest"
+        raise ServerUnavailable(f"No server{wanted} can generate. {_all(failures)}{crew.describe()}")
 
     def _post(self, instance: Instance, body: dict[str, Any]) -> httpx.Response:
         """A node that loses power closes no connection, so Ray's word that it is gone ends the wait too."""
@@ -107,5 +113,5 @@ class Router:
         return answer
 
 
-def _all(failures: dict[Instance, str]) -> str:
-    return " ".join(list(failures.values())[:MAX_LOST_SERVERS])
+def _all(failures: dict[Instance, _Failure]) -> str:
+    return "".join(f"{failure.why} " for failure in list(failures.values())[:MAX_LOST_SERVERS])
