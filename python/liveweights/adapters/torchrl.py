@@ -49,6 +49,8 @@ class Engine(RLvLLMEngine, RLSGLangEngine):
         self.publisher.manifest()
 
     def update_weights(self, weights: Iterator[tuple[str, torch.Tensor]]) -> None:
+        # A module's TensorDict also holds RoPE's frequencies, which a server derives by itself.
+        weights = (pair for pair in weights if not pair[0].endswith("inv_freq"))
         self.receipt = self.publisher.publish(weights, self.version + 1, **self._options)
         self.version += 1
 

@@ -79,7 +79,9 @@ def use_sglang(servers: Servers | None = None, **options: Any) -> Iterator[None]
             yield "is_vllm_available", lambda min_version=None: min_version is None
 
     generation = importlib.import_module("trl.generation.vllm_generation")
-    trainers = [m for name, m in list(sys.modules.items()) if name.startswith("trl.") and name.endswith("_trainer")]
+    trainers = [
+        m for name, m in list(sys.modules.items()) if name.startswith("trl.") and name.endswith(("_trainer", "_worker"))
+    ]
     with contextlib.ExitStack() as patches:
         for module in (generation, *trainers):
             for name, value in replacements(module):
