@@ -150,6 +150,15 @@ def test_servers_that_join_are_brought_level(start, connect, tmp_path, source):
     assert publisher.level(W1).caught_up == []
 
 
+def test_a_fleet_that_was_replaced_whole_gets_the_last_version(start, connect):
+    publisher = connect(start(), delta=True)
+    publisher.publish(W1, "1")
+    publisher.servers += connect(fresh := start(2)).servers
+    publisher.servers.pop(0).close()
+    assert publisher.level().behind == {}
+    assert_serve(fresh, W1, "1")
+
+
 def test_a_rolling_commit_is_checked_on_its_first_batch(start, connect):
     publisher = connect(servers := start(3))
     seen = []
