@@ -16,6 +16,7 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_model, get_parallel
 from sglang.srt.utils import init_custom_process_group
 from sglang.srt.utils.weight_checker import overall_checksum
+from torch._C._distributed_c10d import Store
 
 from liveweights.core.tensors import NamedTensors
 from liveweights.errors import UpdateRefused
@@ -85,7 +86,7 @@ class SchedulerRunners:
         if self.refusal:
             raise UpdateRefused(self.refusal, "mode")
 
-    def form_group(self, join: Join, store: dist.Store, rank: int, timeout: float) -> Group:
+    def form_group(self, join: Join, store: Store, rank: int, timeout: float) -> Group:
         """Through torch's registry of groups, as stock clients form their end."""
         group = init_custom_process_group(
             backend=join.backend,

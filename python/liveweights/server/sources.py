@@ -89,7 +89,7 @@ class Sources:
         tensors = tensor.receive(source.payloads, flattened, self.loads, self._pick, self.timeout)
         if load_format == "direct":
             transaction.stage_parameters(tensors)
-        elif load_format in self.custom_loaders:
+        elif load_format is not None and load_format in self.custom_loaders:
             loader, on_device = self.custom_loaders[load_format], [(n, t.to(self.device)) for n, t in tensors]
             transaction.stage_custom(lambda model: loader(model, on_device), [name for name, _ in tensors])
         else:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from liveweights.errors import Conflict, UpdateRefused, some
 from liveweights.protocol import MAX_GROUPS, Join
@@ -23,7 +24,7 @@ _PROBE_SECONDS = 1.0
 class Group:
     name: str
     backend: Any
-    store: dist.Store
+    store: Store
     device: torch.device
     release: Callable[[Any], None]
     """Given the backend."""
@@ -48,16 +49,16 @@ class Group:
             self.release(backend)
 
 
-Form = Callable[[Join, dist.Store, int, float], Group]
+Form = Callable[[Join, Store, int, float], Group]
 """Given the store, this process's rank and a timeout."""
 
 
-def form_own(join: Join, store: dist.Store, rank: int, timeout: float) -> Group:
+def form_own(join: Join, store: Store, rank: int, timeout: float) -> Group:
     """A group with a `Publisher`. Gloo listens only on the address that leads to the sender."""
     timeout = min(timeout, join.timeout or timeout)
     backend: Any
     if join.backend == "nccl":
-        backend = dist.ProcessGroupNCCL(store, rank, join.world_size)
+        backend = dist.ProcessGroupNCCL(store, rank, join.world_size)  # type: ignore[call-arg]
         device = torch.device("cuda", torch.cuda.current_device())
     else:
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
@@ -127,10 +128,8 @@ class Groups:
             _wait_for_listener(join.address, join.port, self.timeout)
             # The store's own timeout does not cover a listener that says nothing.
             patience = timedelta(seconds=self.timeout)
-            store = within(
-                self.timeout, lambda: dist.TCPStore(join.address, join.port, join.world_size, False, patience)
-            )
-            return form(join, dist.PrefixStore(join.group, store), rank, self.timeout)
+            store = within(self.timeout, lambda: TCPStore(join.address, join.port, join.world_size, False, patience))
+            return form(join, PrefixStore(join.group, store), rank, self.timeout)
         except (OSError, RuntimeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             message = f"Group {join.group!r} did not form with {join.address}:{join.port} in {self.timeout:g} seconds"

@@ -14,7 +14,7 @@ import torch
 import zmq
 
 from liveweights.core.tensors import Bucket, Feed, Piece, Spec, as_tensor
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Conflict, UpdateRefused
 from liveweights.transport.tensor import Loads
 
 _POLL_MILLISECONDS = 20
@@ -42,7 +42,7 @@ def receive(
 def _buckets(peer: "_Peer", loads: Loads, device: torch.device, cancelled: Callable[[], bool]) -> Iterator[Bucket]:
     message = peer.take(cancelled)
     with _protocol():
-        buffer = _open_buffer(*loads(message), device)
+        buffer = _open_buffer(loads(message), device)
     while True:
         peer.answer(b"")
         message = peer.take(cancelled)
@@ -66,9 +66,8 @@ def _protocol() -> Iterator[None]:
         ) from error
 
 
-def _open_buffer(
-    rebuild: Callable[..., torch.Tensor], arguments: tuple[Any, ...], device: torch.device
-) -> torch.Tensor:
+def _open_buffer(handle: tuple[Callable[..., torch.Tensor], tuple[Any, ...]], device: torch.device) -> torch.Tensor:
+    rebuild, arguments = handle
     if rebuild.__name__ != "rebuild_tensor":
         arguments = (*arguments[:_DEVICE_ARGUMENT], device.index, *arguments[_DEVICE_ARGUMENT + 1 :])
     buffer = rebuild(*arguments)
@@ -89,8 +88,8 @@ class _Peer:
         self._timeout = timeout
         self._owed = self._heard = False
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REP)
-        self._socket.linger = 1000
-        self._departures = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._socket.setsockopt(zmq.LINGER, 1000)
+        self._departures: zmq.Socket[bytes] = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._socket.connect(address)
 
     def take(self, cancelled: Callable[[], bool]) -> bytes:
@@ -99,7 +98,9 @@ class _Peer:
             if self._socket.poll(_POLL_MILLISECONDS):
                 self._owed = self._heard = True
                 return self._socket.recv()
-            if cancelled() or time.monotonic() > deadline:
+            if cancelled():
+                raise Conflict("The exchange was aborted.", "aborted")
+            if time.monotonic() > deadline:
                 break
         raise UpdateRefused(f"checkpoint-engine went away, or was silent for {self._timeout:g} seconds.", "sender")
 

@@ -1,14 +1,13 @@
 """Stock's serialized tensors: a pickle for each rank, with handles to the sender's memory or the bytes."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 import torch
 
 from liveweights.core.tensors import Spec, as_tensor
 from liveweights.errors import UpdateRefused
+from liveweights.transport.deadline import within
 
 Loads = Callable[[bytes], Any]
 """SGLang's unpickler, with its allow-list."""
@@ -19,26 +18,20 @@ Pick = Callable[[list[bytes]], bytes]
 def receive(
     payloads: list[bytes], flattened: bool, loads: Loads, pick: Pick, timeout: float
 ) -> list[tuple[str, torch.Tensor]]:
-    """Opening a handle talks to the sender, which may be frozen, so it happens on a thread that can be left behind."""
-    result: Future[list[tuple[str, torch.Tensor]]] = Future()
+    def open_payload() -> list[tuple[str, torch.Tensor]]:
+        payload = loads(pick(payloads))
+        tensors = _unwrap(_unflatten(payload) if flattened else payload, loads, pick)
+        # Only the stream that opened a handle waits for the sender's writes, and staging reads on another.
+        for device in {tensor.device for _, tensor in tensors if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        return tensors
 
-    def open_payload() -> None:
-        try:
-            payload = loads(pick(payloads))
-            tensors = _unwrap(_unflatten(payload) if flattened else payload, loads, pick)
-            # Only the stream that opened a handle waits for the sender's writes, and staging reads on another.
-            for device in {tensor.device for _, tensor in tensors if tensor.is_cuda}:
-                torch.cuda.current_stream(device).synchronize()
-            result.set_result(tensors)
-        except Exception as error:  # Unpickling can raise anything.
-            result.set_exception(error)
-
-    threading.Thread(target=open_payload, daemon=True).start()
     try:
-        return result.result(timeout)
+        # Opening a handle talks to the sender.
+        return within(timeout, open_payload)
     except UpdateRefused:
         raise
-    except Exception as error:
+    except Exception as error:  # Unpickling can raise anything.
         expected = "a flattened bucket" if flattened else "a list of (name, tensor) pairs"
         raise UpdateRefused(
             f"serialized_named_tensors: expected {expected}, serialized ({error!r}).", "payload"
