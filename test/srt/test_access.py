@@ -1,6 +1,5 @@
 """Who may call our routes, and what any request may do to the server."""
 
-
 import httpx
 import pytest
 

@@ -18,7 +18,7 @@ from liveweights.core.served import Contents, Served, digest_of
 from liveweights.core.shadow import Shadow
 from liveweights.core.survey import METHODS, Survey, survey
 from liveweights.core.tasks import Tasks
-from liveweights.protocol import Role
+from liveweights.protocol import Method, Role
 from liveweights.server.generation import SchedulerGeneration
 from liveweights.server.manager import WeightManager
 from liveweights.server.runners import RunnerModel, SchedulerRunners
@@ -53,7 +53,8 @@ def build_manager(scheduler: Any) -> WeightManager:
         else:
             found = Survey.blind(replace(manifest, optional=likely_unused(manifest, members[0])))
         # A name that the manifest lacks has no place in the plan, so only the loader can take it.
-        method = max(found.method, settings.staging, "plan" if manifest.strict else "loader", key=METHODS.index)
+        needed: Method = "plan" if manifest.strict else "loader"
+        method = max(found.method, settings.staging, needed, key=METHODS.index)
         contents = Contents(
             version=get_serving().weight_version if role == "target" else None, dummy=load_format(members[0]) == "dummy"
         )
@@ -63,7 +64,7 @@ def build_manager(scheduler: Any) -> WeightManager:
 
     # An MTP draft loads from the target's checkpoint. Any other draft has its own, and only its own role reaches it.
     mtp = [] if scheduler.spec_algorithm.is_standalone() else [d for d in drafts if _path(d) == _path(target)]
-    served = {"target": serve("target", [target, *mtp], set())}
+    served: dict[Role, Served] = {"target": serve("target", [target, *mtp], set())}
     if drafts:
         served["draft"] = serve("draft", drafts, set(all_storages([target.model])))
 

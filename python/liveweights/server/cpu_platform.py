@@ -102,7 +102,7 @@ def _avoid_gpu_kernels() -> None:
     from sglang.srt.models.deepseek_common import attention_backend_handler as deepseek
 
     # The weight checker moves whatever it compares to the GPU.
-    torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign, assignment]
+    torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]
     # Gemma 2 caps its logits.
     logits_processor.fused_softcap = lambda logits, cap: logits.div_(cap).tanh_().mul_(cap)
     # This backend reads keys and values back from the cache, which holds DeepSeek's only in their latent form.

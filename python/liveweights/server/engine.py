@@ -12,7 +12,7 @@ from liveweights.server.routes import ROUTES, answer
 from liveweights.trainer.client import Server
 from liveweights.trainer.publisher import Publisher
 
-_PUBLISHER_METHODS = {
+_PUBLISHER_METHODS: dict[str, Callable[..., Any]] = {
     "publish_weights": Publisher.publish,
     "verify_weights": Publisher.verify,
     "rollback_weights": Publisher.rollback,

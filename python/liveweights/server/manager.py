@@ -47,7 +47,8 @@ class Generation(Protocol):
 class Runners(Protocol):
     """What SGLang's model runners already do well."""
 
-    form_group: Form
+    @property
+    def form_group(self) -> Form: ...
 
     def require_updatable(self) -> None: ...
 

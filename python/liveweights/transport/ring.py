@@ -185,7 +185,7 @@ def _gone() -> UpdateRefused:
 
 def _map(descriptor: int) -> tuple[torch.Tensor, ...]:
     memory = mmap.mmap(descriptor, SLOTS * SLOT_BYTES, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
-    return torch.frombuffer(memory, dtype=torch.uint8).split(SLOT_BYTES)
+    return tuple(torch.frombuffer(memory, dtype=torch.uint8).split(SLOT_BYTES))
 
 
 def _is_same_user(peer: socket.socket) -> bool:
