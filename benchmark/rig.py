@@ -1,6 +1,7 @@
 """What the benchmarks share: models, servers, clocks and the table of results."""
 
 import contextlib
+import ctypes
 import json
 import statistics
 import threading
@@ -13,7 +14,6 @@ import psutil
 import torch
 
 from liveweights.adapters.process import ServerProcess
-from liveweights.core.tensors import copy_into
 from liveweights.transport.disk import Checkpoint
 from test.srt.harness import STOCK, until
 from test.srt.senders import post, succeeded
@@ -74,7 +74,7 @@ def race(contestants, rounds):
 
 def memcpy_seconds(size):
     source, target = torch.ones(size, dtype=torch.uint8), torch.zeros(size, dtype=torch.uint8)
-    return race({"copy": lambda _: copy_into(target, source)}, 5)["copy"]
+    return race({"copy": lambda _: ctypes.memmove(target.data_ptr(), source.data_ptr(), size)}, 5)["copy"]
 
 
 def pss(server):

@@ -16,6 +16,7 @@ from liveweights.core import kernels
 from liveweights.core.tensors import Piece, as_bytes
 
 MODULUS = 2**64
+_CPU = torch.device("cpu")
 # Bounds the temporaries on a device, which are four times as large.
 _DEVICE_CHUNK = 16 << 20
 _EXPONENTS = {
@@ -79,7 +80,7 @@ class Scan(NamedTuple):
 
 def scan(jobs: Sequence[Job]) -> list[Scan]:
     """Run the jobs: in one compiled call when all is on the CPU, else with torch on the current stream."""
-    if all(job.storage.device.type == "cpu" and (job.source is None or job.source.data.is_cpu) for job in jobs):
+    if all(job.storage.device == _CPU and (job.source is None or job.source.data.is_cpu) for job in jobs):
         return _scan_compiled(jobs)
     places: dict[torch.device, list[int]] = {}
     for index, job in enumerate(jobs):

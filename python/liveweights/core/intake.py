@@ -52,9 +52,9 @@ class Intake:
 
     def _follow(self, piece: Piece) -> None:
         """Pieces come in order. One that starts at 0 begins its tensor again, as a retry does."""
-        spec, expected = self._unfinished.pop(piece.name, (piece.spec, 0))
-        end = piece.start + len(piece.data)
-        if piece.start not in (0, expected) or spec != piece.spec or end > spec.numel:
+        sent, end = piece.spec, piece.start + piece.data.numel()
+        spec, expected = self._unfinished.pop(piece.name, (sent, 0))
+        if piece.start not in (0, expected) or spec != sent or end > spec.numel:
             raise UpdateRefused(
                 f"{piece.name}: expected elements from {expected}, got {piece.start} to {end}.", "shape"
             )
@@ -64,7 +64,7 @@ class Intake:
     def _split(self, piece: Piece) -> list[Piece]:
         parts = self.manifest.parts(piece.name) or [piece.name]
         if len(parts) == 1:
-            renamed = piece._replace(name=parts[0])
+            renamed = piece if parts[0] == piece.name else piece._replace(name=parts[0])
             if piece.name in self._tied:
                 self._check_tie(piece.name, renamed)
             return [renamed]

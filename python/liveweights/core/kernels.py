@@ -1,4 +1,4 @@
-"""The compiled loop that copies, hashes and checks bytes in one pass, without the GIL.
+"""The compiled loops that copy, hash and check bytes in one pass, without the GIL.
 
 The hash is linear in the bytes: the sum, mod 2**64, of each 32-bit word times a coefficient of its place in a page,
 times a key of that page. Slices of a tensor can therefore be hashed anywhere, in any order, and added up.
@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numba import carray, njit, types
 from numba.extending import intrinsic
+
+from liveweights.core.simd import LINE, fence, scan_lines, stream_line
 
 PAGE = 4096
 # The columns of the table that `scan_rows` takes, all in bytes.
@@ -47,19 +49,16 @@ def _term(word: Any, coefficient: Any) -> Any:
 @njit(nogil=True, cache=True)
 def _words(source: Any, memory: Any, count: Any, coefficients: Any, exponent: Any, carry: Any) -> Any:
     """An exponent of all ones, plus one, carries into the sign bit: that finds NaN and infinity in every lane."""
-    total = flags = _U(0)
-    target = carray(_pointer(memory), count, _U)
-    if source == memory:
-        for i in range(count):
-            total += _term(target[i], coefficients[i])
-            flags |= (target[i] & exponent) + carry
-    else:
-        origin = carray(_pointer(source), count, _U)
-        for i in range(count):
-            word = origin[i]
+    lines = count * 8 // LINE if source == memory or memory % LINE == 0 else 0
+    total, flags = scan_lines(source, memory, lines, coefficients, exponent, carry)
+    origin, target = carray(_pointer(source), count, _U), carray(_pointer(memory), count, _U)
+    factors = carray(_pointer(coefficients), count, _U)
+    for i in range(lines * LINE // 8, count):
+        word = origin[i]
+        if source != memory:
             target[i] = word
-            total += _term(word, coefficients[i])
-            flags |= (word & exponent) + carry
+        total += _term(word, factors[i])
+        flags |= (word & exponent) + carry
     return total, flags
 
 
@@ -101,9 +100,26 @@ def scan_rows(table: Any, coefficients: Any, digests: Any, finite: Any) -> None:
                     part, seen = _term(word, coefficients[place]), (word & exponent) + carry
                 else:
                     size = min(PAGE - at % PAGE, end - at) // 8 * 8
-                    part, seen = _words(source, memory, size // 8, coefficients[place:], exponent, carry)
+                    factors = np.int64(coefficients.ctypes.data) + 8 * place
+                    part, seen = _words(source, memory, size // 8, factors, exponent, carry)
                 total += part * page_key(_U(job[SEED]), _U(at // PAGE))
                 flags |= seen
                 at += size
         digests[index] = total
         finite[index] = (flags & _U(job[SIGN])) == 0
+    fence()
+
+
+@njit(nogil=True, cache=True)
+def stream(source: Any, target: Any, count: Any) -> None:
+    """Copy bytes around the cache. Lines that another core has just read are slow to take back from its cache."""
+    head = min(-target % LINE, count)
+    tail = count - (count - head) % LINE
+    for at in range(head, tail, LINE):
+        stream_line(source + at, target + at)
+    origin, memory = carray(_pointer(source), count, np.uint8), carray(_pointer(target), count, np.uint8)
+    for at in range(head):
+        memory[at] = origin[at]
+    for at in range(tail, count):
+        memory[at] = origin[at]
+    fence()

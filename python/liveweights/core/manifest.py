@@ -73,6 +73,8 @@ class Manifest:
             raise UpdateRefused(f"{len(specs)} tensors are more than the limit of {MAX_TENSORS}.", "limit")
         unknown = []
         for name, got in specs.items():
+            if self.specs.get(name) == got:
+                continue
             if len(name) > MAX_NAME:
                 raise UpdateRefused(f"{name[:80]}...: a name has at most {MAX_NAME} characters.", "limit")
             if len(got.shape) > MAX_AXES:
@@ -90,7 +92,8 @@ class Manifest:
             self._object(f"Not in the model: {some([*hints, *unknown[3:]])}.", "name")
 
     def check_complete(self, names: Collection[str]) -> None:
-        if missing := self.required.difference(part for name in names for part in self.parts(name)):
+        absent = self.required.difference(names)
+        if missing := absent and absent.difference(part for name in names for part in self.parts(name)):
             self._object(
                 f"{len(missing)} of {len(self.required)} tensors are missing: {some(sorted(missing))}. "
                 "Send them all, or say that the update is partial.",

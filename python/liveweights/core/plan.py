@@ -60,7 +60,10 @@ class Share(NamedTuple):
 
     @classmethod
     def sum(cls, shares: Iterable["Share"]) -> "Share":
-        return cls(*(sum(column) % MODULUS for column in zip(*shares, strict=True)))
+        digest = skew = 0
+        for share in shares:
+            digest, skew = digest + share[0], skew + share[1]
+        return cls(digest % MODULUS, skew % MODULUS)
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,11 @@ class Plan:
     @functools.cached_property
     def elsewhere(self) -> frozenset[str]:
         return frozenset(name for name, blocks in self.blocks.items() if not blocks)
+
+    @functools.cached_property
+    def padding(self) -> Callable[[UntypedStorage], list[Span]]:
+        """`gaps`, remembered."""
+        return functools.cache(self.gaps)
 
     def gaps(self, storage: UntypedStorage, but: frozenset[str] = frozenset()) -> list[Span]:
         """The bytes that no tensor fills, such as padding, and those of the tensors in `but`."""

@@ -123,7 +123,7 @@ class ByPlan(Staging):
                 self.shadow.cover(self.served.survey.storages)
                 self.wrote = True
             self.touched.add(storage)
-            self._copy_live(self.plan.gaps(storage))
+            self._copy_live(self.plan.padding(storage))
         return self.shadow(storage)
 
     def _fill(self, names: Iterable[str]) -> None:

@@ -1,6 +1,5 @@
 """The words that every layer uses for tensors."""
 
-import ctypes
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from liveweights.core import kernels
 from liveweights.errors import UpdateRefused
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -97,9 +97,9 @@ def parse_dtype(name: str) -> torch.dtype:
 
 
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Between contiguous tensors, casting if need be. On a CPU, memmove is a third faster than torch."""
+    """Between contiguous tensors, casting if need be. It is for bytes that this core will not soon read."""
     if target.is_cpu and source.is_cpu and target.dtype == source.dtype and target.shape == source.shape:
-        ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
+        kernels.stream(source.data_ptr(), target.data_ptr(), target.nbytes)
     else:
         target.copy_(source)
 

@@ -19,7 +19,7 @@ from liveweights.transport.frames import MAX_HEADER_BYTES, Header, decode_header
 from liveweights.transport.groups import Group, GroupBroken
 
 SLOTS = 3
-SLOT_BYTES = {"cpu": 4 << 20, "cuda": 256 << 20}
+SLOT_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
 FORMATS = (None, "flattened_bucket")
 
 

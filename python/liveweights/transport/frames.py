@@ -1,12 +1,14 @@
 """Packing a stream of tensors into frames of a fixed size, for the ring and for broadcasts. Nothing is pickled."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Annotated, NamedTuple, Protocol
 
 import msgspec
 import torch
 
-from liveweights.core.tensors import Bucket, Feed, Patch, Piece, Spec, copy_into, dtype_name, parse_dtype
+from liveweights.core import kernels
+from liveweights.core.tensors import Bucket, Feed, Patch, Piece, Spec, dtype_name, parse_dtype
 from liveweights.errors import UpdateRefused
 
 MAX_ENTRIES = 1024
@@ -68,20 +70,23 @@ class Packer:
             dtype = torch.uint8
         else:
             spec, delta_bytes = Spec(tuple(item.tensor.shape), item.dtype), None
-            source, dtype = item.tensor.detach().contiguous().view(-1), item.dtype
-        start, size = 0, dtype.itemsize
+            source, dtype = item.tensor.contiguous(), item.dtype
+        start, size, total = 0, dtype.itemsize, source.numel()
         while True:
             if self._slot is None:
                 self._slot = self._sink.slot()
-            offset = self._header.nbytes
-            count = min(len(source) - start, (len(self._slot) - offset) // size)
-            copy_into(self._slot[offset : offset + count * size].view(dtype), source[start : start + count])
+            slot, offset = self._slot, self._header.nbytes
+            count = min(total - start, (slot.numel() - offset) // size)
+            if source.is_cpu and slot.is_cpu and source.dtype == dtype:  # Making views costs as much as copying 100 KB.
+                kernels.stream(source.data_ptr() + start * size, slot.data_ptr() + offset, count * size)
+            else:
+                slot[offset : offset + count * size].view(dtype).copy_(source.detach().view(-1)[start : start + count])
             entry = Entry(item.name, dtype_name(spec.dtype), spec.shape, offset, count * size, start, delta_bytes)
             self._header.entries.append(entry)
             self._header.nbytes += -(-entry.nbytes // _ALIGNMENT) * _ALIGNMENT
-            if self._header.nbytes >= len(self._slot) or len(self._header.entries) == MAX_ENTRIES:
+            if self._header.nbytes >= slot.numel() or len(self._header.entries) == MAX_ENTRIES:
                 self._flush()
-            if (start := start + count) == len(source):
+            if (start := start + count) == total:
                 return
 
     def finish(self, digest: str | None) -> None:
@@ -113,16 +118,18 @@ def unpack(frames: Iterable[tuple[Header, torch.Tensor]]) -> Feed:
             if header.error is not None:
                 raise UpdateRefused(f"The sender gave up: {header.error}", "sender")
             bucket: Bucket = []
+            typed = functools.cache(slot[: len(slot) // _ALIGNMENT * _ALIGNMENT].view)
             for entry in header.entries:
-                data, dtype = slot[entry.offset : entry.offset + entry.nbytes], parse_dtype(entry.dtype)
+                dtype = parse_dtype(entry.dtype)
                 size = dtype.itemsize if entry.delta_bytes is None else 1
                 if entry.offset % size or entry.nbytes % size or entry.offset + entry.nbytes > header.nbytes:
                     raise UpdateRefused(f"{entry.name}: its place in the frame is not a valid one.", "payload")
                 if entry.delta_bytes is None:
-                    bucket.append(Piece(entry.name, entry.shape, entry.start, data.view(dtype)))
+                    data = typed(dtype)[entry.offset // size : (entry.offset + entry.nbytes) // size]
+                    bucket.append(Piece(entry.name, entry.shape, entry.start, data))
                     continue
                 spec = Spec(entry.shape, dtype)
-                blob += data.cpu().numpy().data
+                blob += slot[entry.offset : entry.offset + entry.nbytes].cpu().numpy().data
                 if len(blob) > 2 * spec.nbytes + 1024:
                     raise UpdateRefused(f"{entry.name}: the delta is larger than its tensor.", "delta")
                 if len(blob) >= entry.delta_bytes:

@@ -24,9 +24,9 @@ from liveweights.core.tensors import Feed
 from liveweights.errors import UpdateRefused
 from liveweights.transport.frames import MAX_HEADER_BYTES, Header, decode_header, unpack
 
-# Together they fit in a CPU's last cache, so the bytes cross between the processes without a trip to memory.
-SLOTS = 4
-SLOT_BYTES = 4 << 20
+# Smaller slots cost more wake-ups than their bytes are worth, and larger ones only take longer to map.
+SLOTS = 3
+SLOT_BYTES = 8 << 20
 _LENGTH = struct.Struct("<I")
 _POLL_SECONDS = 0.02
 
