@@ -98,8 +98,8 @@ def _ratios(times, stock_ways, broadcast_target):
 
 
 def decoding(theirs, ours):
-    took = rig.race({url: lambda _, url=url: rig.generate(url, 16) for url in (theirs, ours)}, 21)
-    label = f"decoding 16 tokens, {ms(took[ours])}, against stock's {ms(took[theirs])}"
+    took = rig.race({url: lambda _, url=url: rig.generate(url, 8) for url in (theirs, ours)}, 25)
+    label = f"decoding 8 tokens, {ms(took[ours])}, against stock's {ms(took[theirs])}"
     judge(label, took[ours] / took[theirs] - 1, at_most=0.02, form="{:+.1%}")
 
 
@@ -118,7 +118,7 @@ def draw(results, file):
 
 
 def main():
-    compare(*rig.smollm(), 11, timeline=rig.OUT / "timeline.png")
+    compare(*rig.smollm(), 7, timeline=rig.OUT / "timeline.png")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import httpx
 import pytest
 from safetensors.torch import save_file
 
-from liveweights import Publisher, Store, protocol
+from liveweights import Conflict, Publisher, Store, protocol
 from test.srt.harness import until
 from tests import toy
 from tests.standin import StandIn
@@ -91,3 +91,24 @@ def test_a_failure_after_the_commit_is_no_refusal(monkeypatch):
 def test_a_get_takes_its_fields_from_the_query():
     with StandIn() as server:
         assert "no draft" in httpx.get(f"{server.url}/weight_digests?role=draft", trust_env=False).text
+
+
+def test_a_partial_update_does_not_bring_back_what_was_rolled_back():
+    with StandIn() as one, StandIn() as other, Publisher([one.url, other.url], delta=True, min_servers=1) as publisher:
+        publisher.publish(toy.weights(1), "1")
+        absent = publisher.servers.pop()
+        publisher.rollback()
+        publisher.servers.append(absent)
+        change = {toy.NORM: toy.weights(2)[toy.NORM]}
+        assert list(publisher.publish(change, "2", partial=True).failed) == [other.url]
+        assert one.token() == toy.token(toy.weights(0) | change)
+
+
+def test_a_new_publisher_does_not_guess_which_update_was_last():
+    with StandIn() as one, StandIn() as other:
+        for seed, urls in ((1, [one.url, other.url]), (2, [other.url])):
+            with Publisher(urls) as publisher:
+                publisher.publish(toy.weights(seed), str(seed))
+        with Publisher([one.url, other.url]) as publisher, pytest.raises(Conflict, match="differ in their last"):
+            publisher.rollback()
+        assert [server.status()["version"] for server in (one, other)] == ["1", "2"]

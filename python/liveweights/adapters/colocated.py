@@ -11,10 +11,11 @@ import torch
 from liveweights.adapters.completion import Completion, Prompt
 from liveweights.adapters.process import ServerProcess
 from liveweights.adapters.sampler import Sampler
-from liveweights.core.tensors import NamedTensors, Spec
+from liveweights.core.tensors import Spec
 from liveweights.errors import Conflict, ServerUnavailable
 from liveweights.protocol import InFlight, Receipt
-from liveweights.trainer.gather import Weights, gather
+from liveweights.trainer.gather import Stream, Weights, gather
+from liveweights.trainer.manifests import admit
 from liveweights.trainer.publisher import Publisher
 
 # A server's connections drop a moment before its process has ended.
@@ -62,11 +63,10 @@ class ColocatedEngine:
         """As `Publisher.publish`. With a sharded model, the other ranks call that on `url` meanwhile."""
         publish = functools.partial(self.publisher.publish, version=version, partial=partial, in_flight=in_flight)
 
-        def publish_a_copy(specs: dict[str, Spec] | None, tensors: NamedTensors) -> Receipt:
+        def publish_a_copy(specs: dict[str, Spec] | None, stream: Stream) -> Receipt:
             assert self._copy is not None
             manifest, pairs = self.publisher.manifest(), []
-            for name, tensor in tensors:
-                manifest.check({name: Spec.of(tensor)})
+            for name, tensor in admit(manifest, specs, stream, partial=partial):
                 pairs.append((name, tensor.to("cpu", (manifest.spec(name) or tensor).dtype, copy=True)))
             receipt = publish(pairs)
             self._copy.update(part for name, tensor in pairs for part in manifest.split(name, tensor))

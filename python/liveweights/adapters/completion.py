@@ -1,7 +1,8 @@
 """A `Completion`, and both ends of SGLang's /generate: the request's body and the reading of its reply."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import httpx
@@ -105,3 +106,14 @@ def _completion(item: Mapping[str, Any]) -> Completion:
             {token: logprob(value) for value, token, _ in top} for top in meta.get("output_top_logprobs") or []
         ],
     )
+
+
+def in_shares(
+    prompts: Sequence[Prompt], count: int, send: Callable[[dict[str, Any]], Any], options: Mapping[str, Any]
+) -> list[Completion]:
+    """Send the prompts as `count` batches at once, and return their completions in order."""
+    generate_request(prompts, **options)  # All are checked before any is sent.
+    size = -(-len(prompts) // max(1, count))
+    bodies = [generate_request(prompts[at : at + size], **options) for at in range(0, len(prompts), size)]
+    with ThreadPoolExecutor(len(bodies), "liveweights-generate") as pool:
+        return [completion for reply in pool.map(send, bodies) for completion in completions(reply)]

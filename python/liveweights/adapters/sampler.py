@@ -6,12 +6,11 @@ import functools
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import httpx
 
-from liveweights.adapters.completion import Completion, Prompt, completions, decoded, generate_request
+from liveweights.adapters.completion import Completion, Prompt, decoded, in_shares
 from liveweights.errors import ServerUnavailable
 from liveweights.trainer.client import Server
 from liveweights.trainer.publisher import Publisher
@@ -35,23 +34,18 @@ class Sampler:
         self.publisher = servers if isinstance(servers, Publisher) else Publisher(servers, api_key=api_key)
         self._owns_publisher = self.publisher is not servers
         self._api_key = api_key
-        self._http = httpx.Client(limits=_LIMITS)
+        self._http = httpx.Client(limits=_LIMITS, trust_env=False)
         self._lock = threading.Lock()
         self._running: Counter[str] = Counter()
         self._turn = 0
 
     @functools.cached_property
     def _async_http(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(limits=_LIMITS)
+        return httpx.AsyncClient(limits=_LIMITS, trust_env=False)
 
     def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]:
         """`n` completions of each prompt, in order. Each server gets a share of the prompts as one batch."""
-        generate_request(prompts, **options)  # All are checked before any is sent.
-        size = -(-len(prompts) // max(1, len(self.publisher.servers)))
-        bodies = [generate_request(prompts[at : at + size], **options) for at in range(0, len(prompts), size)]
-        with ThreadPoolExecutor(len(bodies), "liveweights-generate") as pool:
-            replies = pool.map(functools.partial(self.call, "/generate"), bodies)
-            return [completion for reply in replies for completion in completions(reply)]
+        return in_shares(prompts, len(self.publisher.servers), functools.partial(self.call, "/generate"), options)
 
     def call(self, path: str, body: Any = None) -> Any:
         """One of SGLang's own routes, on one server. With no body it is a GET."""

@@ -34,7 +34,7 @@ class Client:
         self.receipt: Receipt | None = None
         self._options = options
         self._buffered: dict[str, torch.Tensor] = {}
-        self._is_updating = False
+        self._is_updating = self._is_whole = False
         try:
             self.check_server(connection_timeout)
         except BaseException:
@@ -72,7 +72,7 @@ class Client:
     def weight_update(self) -> Iterator[None]:
         """All that the block sends is one transaction. If the block raises, none of it is sent."""
         self._flush()
-        self._is_updating = True
+        self._is_updating, self._is_whole = True, False
         try:
             yield
         except BaseException:
@@ -80,7 +80,7 @@ class Client:
             raise
         finally:
             self._is_updating = False
-        self._flush()
+        self._flush(partial=not self._is_whole)
 
     def update_named_param(self, name: str, weights: torch.Tensor) -> None:
         """Keep a copy until `weight_update` ends, or else until the next call that could see it."""
@@ -96,6 +96,7 @@ class Client:
             if "rename" not in self._options and "keep" not in self._options:
                 self.publisher.manifest().check(specs)
             if self._is_updating:
+                self._is_whole = True
                 for name, tensor in named_params:
                     self.update_named_param(name, tensor)
             else:
@@ -215,10 +216,10 @@ class Client:
     def image_features(self, images: Sequence[Any], max_concurrent_requests: int = 64) -> list[Any]:
         raise UpdateRefused(_NO_IMAGES)
 
-    def _flush(self) -> None:
+    def _flush(self, partial: bool = True) -> None:
         if self._buffered and not self._is_updating:
             pairs, self._buffered = list(self._buffered.items()), {}
-            self._publish(pairs, partial=True)
+            self._publish(pairs, partial=partial)
 
     def _publish(self, weights: Weights, **options: Any) -> None:
         self.receipt = self.publisher.publish(weights, self.version + 1, **options | self._options)

@@ -1,9 +1,11 @@
 """The rollout loop of TRL 1.20's `AsyncGRPOTrainer`, on SGLang's /generate."""
 
+import functools
+
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
 
 from liveweights.adapters.completion import completions, generate_request
-from liveweights.errors import UpdateRefused
+from liveweights.errors import ServerUnavailable, UpdateRefused
 
 # As TRL's own loop, which thereby outlasts a server's restart.
 _ATTEMPTS = 30
@@ -21,10 +23,14 @@ class RolloutLoop(AsyncRolloutLoop):
             min_p=self.config.min_p or 0.0,
             stop_token_ids=list(self.eos_token_ids),
         )
-        reply = await self._retry(
-            lambda: self._post("/generate", body, self.config.vllm_server_timeout), "SGLang /generate", _ATTEMPTS
-        )
-        (found,) = completions(reply)
+        send = functools.partial(self._post, "/generate", body, self.config.vllm_server_timeout)
+        # An update may abort the request, and TRL would train on its fragment.
+        for _ in range(_ATTEMPTS):
+            (found,) = completions(await self._retry(send, "SGLang /generate", _ATTEMPTS))
+            if found.finish_reason != "abort":
+                break
+        else:
+            raise ServerUnavailable(f"The server aborted a request {_ATTEMPTS} times.", "aborted")
         tops = found.ranked() if self.num_sampler_logprobs else None
         return TurnRecord(prompt_ids, found.token_ids, found.logprobs, output_sampler_logprobs=tops)
 

@@ -61,7 +61,7 @@ def push(
             receipt = publisher.publish(
                 tensors, label, partial, role, in_flight, progress=lambda size: bar.advance(task, size)
             )
-    print(describe(receipt))
+    _report(receipt)
 
 
 @app.command()
@@ -80,7 +80,7 @@ def verify(checkpoint: Checkpoint, url: Urls = None, role: Role = "target", api_
 def rollback(url: Urls = None, in_flight: Policy = "keep", api_key: Key = None) -> None:
     """Undo the last update."""
     with _publisher(url, api_key) as publisher:
-        print(describe(publisher.rollback(in_flight)))
+        _report(publisher.rollback(in_flight))
 
 
 @app.command()
@@ -93,7 +93,7 @@ def pull(
 ) -> None:
     """Have the server load a version from a store."""
     with _publisher(url, api_key) as publisher:
-        print(describe(publisher.pull(version, store, in_flight)))
+        _report(publisher.pull(version, store, in_flight))
 
 
 @app.command()
@@ -130,6 +130,12 @@ def describe(receipt: Receipt) -> str:
         f'Serving version "{receipt.version}", digest {receipt.digest}{sent}. '
         f"Generation paused for {receipt.pause_seconds * 1000:.1f} ms.{ignored}"
     )
+
+
+def _report(receipt: Receipt) -> None:
+    """The publisher has logged the servers that missed the change."""
+    print(describe(receipt))
+    sys.exit(bool(receipt.failed))
 
 
 def _publisher(urls: list[str] | None, api_key: str | None) -> "Publisher":

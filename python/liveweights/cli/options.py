@@ -1,4 +1,4 @@
-"""Options that several commands take."""
+"""What several commands share."""
 
 from typing import Annotated
 
@@ -11,3 +11,7 @@ Urls = Annotated[
     typer.Option("--url", envvar="LIVEWEIGHTS_URL", help="A server. Repeat it for more.", show_default=DEFAULT_URL),
 ]
 Key = Annotated[str | None, typer.Option(envvar="LIVEWEIGHTS_API_KEY", help="The server's admin key, or else its key.")]
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from liveweights.cli.options import DEFAULT_URL, Key, Urls
+from liveweights.cli.options import DEFAULT_URL, Key, Urls, printable
 from liveweights.errors import LiveWeightsError, UpdateRefused
 from liveweights.protocol import MAX_SECONDS, Status
 from liveweights.trainer.client import Server
@@ -112,5 +112,4 @@ def _cells(status: Status, fleet: Version) -> list[str | None]:
 
 def _text(value: object, style: str = "") -> Text:
     """A label is only text: neither markup nor an escape sequence."""
-    shown = "-" if value is None else str(value)
-    return Text("".join(each if each.isprintable() else repr(each)[1:-1] for each in shown), style)
+    return Text("-" if value is None else printable(str(value)), style)

@@ -12,6 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 from typer.core import TyperGroup
 
+from liveweights.cli.options import printable
 from liveweights.errors import UpdateRefused
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def list_versions(location: Location, storage_options: Options = "{}") -> None:
     table = Table(Column("version", overflow="fold"), Column("digest", no_wrap=True), *numbers, "", box=None)
     for version in _not_empty(location, storage_options).versions():
         table.add_row(
-            Text(_printable(version.label)),
+            Text(printable(version.label)),
             version.digest,
             decimal(version.size),
             f"{version.changed:.2%}",
@@ -121,10 +122,6 @@ def _not_empty(location: str, storage_options: str) -> "Store":
     if not store.versions():
         raise UpdateRefused(f"{store} has no versions.", "store")
     return store
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _age(seconds: float) -> str:

@@ -41,6 +41,12 @@ class Transaction:
     def in_place(self) -> bool:
         return isinstance(self.staging, InPlace)
 
+    @property
+    def votes_at_once(self) -> bool:
+        """Whether the vote has no bytes to read or write. All ranks say the same."""
+        is_whole = not (self.partial or self.patched or self.intake.manifest.optional)
+        return self.loose or (is_whole and self.staging.method == "plan")
+
     def stage(self, feed: Feed) -> None:
         self.buckets += 1
         if feed.specs is not None:

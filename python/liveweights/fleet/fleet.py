@@ -151,6 +151,8 @@ class Fleet(Publisher):
             serving = self._crew.serving()
             if not any(instance.took_last for instance in serving):
                 raise Conflict("There is nothing to roll back: no running server took the last update.", "rollback")
+            if not self._history.can_go_back:
+                raise Conflict("There is nothing to roll back: a later update took the fleet's copy.", "rollback")
             self._crew.bench([instance for instance in serving if not instance.took_last])
             self._record = self._history.rolled_back
             self._crew.doubt()

@@ -48,6 +48,10 @@ class History:
         self.current: dict[Role, Recipe] = {"target": first, "draft": Recipe()}
         self._before: dict[Role, Recipe] = {}
 
+    @property
+    def can_go_back(self) -> bool:
+        return bool(self._before)
+
     def learn(self, status: Status) -> None:
         """The first server to start says what the checkpoint is."""
         if self.current["target"].label is None:

@@ -1,7 +1,6 @@
 """Generation over a fleet: each share of a batch goes to the least busy server that is recent enough."""
 
 import math
-import threading
 import time
 from collections.abc import Sequence
 from concurrent import futures
@@ -9,10 +8,11 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from liveweights.adapters.completion import Completion, Prompt, completions, decoded, generate_request
+from liveweights.adapters.completion import Completion, Prompt, decoded, in_shares
 from liveweights.errors import ServerUnavailable, UpdateRefused
 from liveweights.fleet.crew import Crew
 from liveweights.fleet.member import Instance
+from liveweights.trainer.roster import spawn
 
 # A request that ends every server that it reaches must not end the fleet.
 MAX_LOST_SERVERS = 3
@@ -39,12 +39,8 @@ class Router:
     def generate(self, prompts: Sequence[Prompt], max_lag: int | None, options: dict[str, Any]) -> list[Completion]:
         if max_lag is not None and (not isinstance(max_lag, int) or max_lag < 0):
             raise UpdateRefused(f"max_lag: expected None or a whole number, 0 or more, got {max_lag!r}.")
-        generate_request(prompts, **options)  # All are checked before any is sent.
-        size = -(-len(prompts) // max(1, len(self._crew.serving(max_lag))))
-        bodies = [generate_request(prompts[at : at + size], **options) for at in range(0, len(prompts), size)]
-        with futures.ThreadPoolExecutor(len(bodies), "liveweights-generate") as pool:
-            replies = pool.map(lambda body: self._ask(body, max_lag), bodies)
-            return [completion for reply in replies for completion in completions(reply)]
+        servers = len(self._crew.serving(max_lag))
+        return in_shares(prompts, servers, lambda body: self._ask(body, max_lag), options)
 
     def close(self) -> None:
         self._http.close()
@@ -97,15 +93,7 @@ class Router:
 
     def _post(self, instance: Instance, body: dict[str, Any]) -> httpx.Response:
         """A node that loses power closes no connection, so Ray's word that it is gone ends the wait too."""
-        response: futures.Future[Any] = futures.Future()
-
-        def post() -> None:
-            try:
-                response.set_result(self._http.post(f"{instance.server.url}/generate", json=body))
-            except Exception as error:  # It is raised in the caller's thread.
-                response.set_exception(error)
-
-        threading.Thread(target=post, name="liveweights-request", daemon=True).start()
+        response = spawn(lambda: self._http.post(f"{instance.server.url}/generate", json=body))
         futures.wait([response, instance.gone], return_when=futures.FIRST_COMPLETED)
         if not response.done():
             raise httpx.ReadError("The server is gone.")

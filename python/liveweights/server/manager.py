@@ -138,7 +138,9 @@ class WeightManager:
         if not transaction.buckets:
             self._hold()
             self.tasks.now(lambda: self.rank.adopt_live_writes(transaction, whole=op.adopts))
-        shares = self.tasks.now(transaction.vote) if transaction.loose else await self.tasks.later(transaction.vote)
+        shares = (
+            self.tasks.now(transaction.vote) if transaction.votes_at_once else await self.tasks.later(transaction.vote)
+        )
         transaction.digest = digest_of(shares)
         if transaction.claim and transaction.digest and transaction.claim != transaction.digest:
             raise UpdateRefused(

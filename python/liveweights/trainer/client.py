@@ -31,6 +31,8 @@ class Server:
                 transport=transport,
                 # Loading the system's certificates takes longer than a whole update.
                 verify=self.url.startswith("https:"),
+                # An HTTP_PROXY is for the internet, and would get the key.
+                trust_env=self.url.startswith("https:"),
             )
         except (httpx.InvalidURL, ValueError) as error:
             raise UpdateRefused(f"{url!r} is not a server's URL, or the key is not ASCII: {error}") from None

@@ -86,9 +86,13 @@ class Leveler:
         )
 
 
-def roll_back(roster: Roster, targets: Targets, version: Version, request: protocol.Rollback) -> Receipt:
+def roll_back(roster: Roster, targets: Targets, last: Receipt | None, request: protocol.Rollback) -> Receipt:
     """A server that missed the last update is left alone: it would go back by one more than the rest."""
+    version = prevailing(targets.values(), last)
     took_it = [server for server, status in targets.items() if version.is_on(status)]
+    roles = {receipt.role for server in took_it if (receipt := targets[server].last)}
+    if len(roles) > 1 or (last is None and 0 < 2 * len(took_it) <= len(targets)):
+        raise Conflict("The servers differ in their last update. Roll each back by itself.", "rollback")
     for server in took_it:
         if not targets[server].can_rollback:
             roster.failed[server] = Conflict("There is nothing to roll back.", "rollback")

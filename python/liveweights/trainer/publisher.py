@@ -177,10 +177,11 @@ class Publisher:
         request = _message(protocol.Rollback, {"in_flight": in_flight})
         with self._turn():
             roster = self._roster()
+            self._sender.forget()
             if len(roster.servers) == 1:
                 return self._note(summary(roster, roster.ask(roster.servers, "/rollback_weights", request, Receipt)))
             targets = recovery.settle(roster, self._owner.__eq__, self.last).targets
-            return self._note(roll_back(roster, targets, prevailing(targets.values(), self.last), request))
+            return self._note(roll_back(roster, targets, self.last, request))
 
     def pull(self, version: str | None = None, store: str | None = None, in_flight: InFlight = "keep") -> Receipt:
         """Have the servers load a version from a store: by default the newest of the one that they follow."""

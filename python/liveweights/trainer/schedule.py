@@ -1,6 +1,6 @@
 """When to sync: every N steps, once a step, and not if nothing changed."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -20,7 +20,7 @@ class Publishes(Protocol[R]):
 
 
 class Schedule(Generic[R]):
-    """Publishes a model under the number of its step. `options` go to `publish`.
+    """Publishes a model under the `label` of its step, by default its number. `options` go to `publish`.
 
     Call `step` on the ranks that would call `publish`. All of them come to the same decision, and `timeout`
     bounds the wait for it.
@@ -31,6 +31,7 @@ class Schedule(Generic[R]):
         publisher: Publishes[R],
         every: int = 1,
         *,
+        label: Callable[[int], str] = str,
         skip_unchanged: bool = True,
         timeout: float = 600.0,
         **options: Any,
@@ -38,7 +39,7 @@ class Schedule(Generic[R]):
         if not isinstance(every, int) or every < 1:
             raise ValueError(f"every: expected a whole number of steps, 1 or more, got {every!r}.")
         self._publisher, self._every, self._options = publisher, every, options
-        self._skip_unchanged, self._timeout = skip_unchanged, timeout
+        self._label, self._skip_unchanged, self._timeout = label, skip_unchanged, timeout
         self._step: int | None = None
         self._published: Hashable = None
 
@@ -47,7 +48,7 @@ class Schedule(Generic[R]):
         if step == self._step or (step % self._every and not now):
             return None
         changed, state = self._compare(model) if self._skip_unchanged else (True, None)
-        receipt = self._publisher.publish(model, version=str(step), **self._options) if changed else None
+        receipt = self._publisher.publish(model, version=self._label(step), **self._options) if changed else None
         self._step, self._published = step, state
         return receipt
 

@@ -73,6 +73,10 @@ class Sender:
         baseline = self._baselines.get(role)
         return baseline.whole(everything=True) if baseline and digest and baseline.digest == digest else None
 
+    def forget(self) -> None:
+        """The kept copy is no longer what the fleet should serve."""
+        self._baselines.clear()
+
     def close(self) -> None:
         self._channels.close()
         self._baselines.clear()
