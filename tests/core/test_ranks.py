@@ -104,6 +104,7 @@ def update_with_a_fault(kind, fault):
     rank = make_rank(model, survey(model, toy.manifest(), tasks.gather, tasks.rank), between_steps=tasks.between_steps)
     manager = WeightManager(rank=rank, tasks=tasks, sources=mock.Mock(), generation=mock.Mock(), runners=mock.Mock())
     manager.sources.groups.names = []
+    manager.generation.settle.return_value = manager.generation.switched.return_value = None
     manager.sources.stage = lambda source, transaction: transaction.stage(
         Feed(buckets=pieces(toy.weights(int(source.path))))
     )

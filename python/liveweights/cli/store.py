@@ -75,7 +75,7 @@ def verify(
     """Rebuild every version and check it. Exits with 1 if any is damaged."""
     store = _open(location, storage_options)
     if problems := store.verify(version):
-        typer.echo("\n".join(map(_printable, problems)), err=True)
+        typer.echo("\n".join(map(printable, problems)), err=True)
         raise typer.Exit(1)
     count = len(_not_empty(location, storage_options).versions()) if version is None else 1
     typer.echo(f"Versions checked: {count}. None is damaged.")

@@ -93,7 +93,7 @@ class Router:
 
     def _post(self, instance: Instance, body: dict[str, Any]) -> httpx.Response:
         """A node that loses power closes no connection, so Ray's word that it is gone ends the wait too."""
-        response = spawn(lambda: self._http.post(f"{instance.server.url}/generate", json=body))
+        response: futures.Future[Any] = spawn(lambda: self._http.post(f"{instance.server.url}/generate", json=body))
         futures.wait([response, instance.gone], return_when=futures.FIRST_COMPLETED)
         if not response.done():
             raise httpx.ReadError("The server is gone.")
