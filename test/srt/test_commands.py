@@ -17,7 +17,8 @@ def run(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["liveweights", *arguments])
         with pytest.raises(SystemExit) as exit:
             main()
-        return exit.value.code or 0, capsys.readouterr().out
+        printed = capsys.readouterr()
+        return (printed.err.strip() or exit.value.code) if exit.value.code else 0, printed.out
 
     return run
 

@@ -15,6 +15,7 @@ from liveweights.core.plan import Plan, Share, Span, share_out
 from liveweights.core.stash import Stash
 from liveweights.core.tensors import Spec
 from liveweights.core.trace import Trace, trace
+from liveweights.errors import some
 from liveweights.protocol import Method
 
 logger = logging.getLogger(__name__)
@@ -137,6 +138,8 @@ def _prove(
         method = "in_place"
     elif any(derives for _, _, derives in ranks) or len(proved) < len(manifest.specs):
         method = "loader"
+        unproved = some(name for name in manifest.specs if name not in proved) or "none"
+        logger.info("No copy plan. Not plainly copied: %s. Storages with derived values: %d.", unproved, len(derived))
     parameters = set(storages_of(parameter for module in model.modules for parameter in module.parameters()))
     changing = {*parameters, *derived, *plan.contents}
     return Survey(

@@ -39,14 +39,25 @@ class Group:
         return self.backend.broadcast([tensor], options)  # type: ignore[no-any-return]
 
     def wait(self, work: dist.Work, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        # Gloo does not notice a peer that dies in the middle of a tensor. The store is in the sender, and does.
+        while self.device.type == "cpu" and not work.is_completed() and deadline - time.monotonic() > _PROBE_SECONDS:
+            with contextlib.suppress(RuntimeError):
+                work.wait(timedelta(seconds=_PROBE_SECONDS))
+            if not work.is_completed():
+                with contextlib.suppress(TimeoutError):
+                    within(_PROBE_SECONDS, self.store.num_keys)
         # Given a timeout, NCCL too blocks this thread and raises, where its watchdog would end the process.
-        work.wait(timedelta(seconds=timeout))
+        work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.001)))
 
     def close(self) -> None:
         """Gloo hangs up only with the backend's last reference, and an error's traceback may keep this object."""
-        backend, self.backend, self.buffers = self.backend, None, []
-        if backend is not None:
-            self.release(backend)
+        last, self.backend, self.buffers = [self.backend], None, []
+        if last[0] is not None:
+            self.release(last[0])
+            # Dropping it waits for a collective that is stuck.
+            with contextlib.suppress(TimeoutError):
+                within(_PROBE_SECONDS, last.clear)
 
 
 Form = Callable[[Join, Store, int, float], Group]
