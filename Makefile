@@ -11,7 +11,8 @@ demo: .venv/server.done
 	liveweights demo
 
 test: install
-	pytest $(ARGS)
+	pytest tests
+	pytest test/srt
 
 lint: .venv/dev.done
 	ruff check .
