@@ -18,8 +18,8 @@ VERSIONS = st.integers(0, 2)
 SOME_TAGS = st.none() | st.lists(st.sampled_from(TAGS), min_size=1, max_size=2)
 
 
-def run(subject, examples, steps):
-    """Returns the names of the cases that came up. `subject` has:
+def run(subject, examples, steps, cases):
+    """Goes on to the next seed until all these cases have come up. `subject` has:
 
     - `versions`, three checkpoints as tensors, and `folders`, the same on disk;
     - `publisher`, and `post(path, body)`;
@@ -35,8 +35,12 @@ def run(subject, examples, steps):
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(4)(lambda: Machine(subject, seen)), settings=limits)
-    return seen
+    # Hypothesis also draws on constants of the loaded modules, so one seed does not always give the same steps.
+    for number in range(12):
+        run_state_machine_as_test(seed(number)(lambda: Machine(subject, seen)), settings=limits)
+        if seen >= cases:
+            break
+    assert seen >= cases
 
 
 class Machine(RuleBasedStateMachine):
@@ -191,3 +195,4 @@ class Machine(RuleBasedStateMachine):
             if available:
                 assert response.json()["meta_info"]["weight_version"] == self.label
                 self.subject.check(response.json(), tensors)
+                self.seen.add("new weights" if any(self.held.values()) else "first weights")

@@ -29,6 +29,5 @@ def test_any_order_of_calls(tp2, a, b, c):
             generate=generate,
             check=check,
         )
-        seen = machine.run(subject, examples=5, steps=30)
-    assert seen >= {200, 503, "staged", "in place"}
+        machine.run(subject, 5, 30, {200, 503, "staged", "in place", "new weights"})
     assert len({str(output) for output in outputs.values()}) == len(outputs) > 1

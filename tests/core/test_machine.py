@@ -39,6 +39,5 @@ def test_any_order_of_calls(options, tmp_path):
             generate=lambda: http.post("/generate", json={}),
             check=check,
         )
-        seen = machine.run(subject, examples=6, steps=50)
-    assert seen >= {200, 503, "in place", "committed", "aborted", "busy", "asleep", "finite", "rollback"}
-    assert kind == "repacked" or seen >= {"staged", "rolled back"}
+        cases = {200, 503, "in place", "committed", "aborted", "busy", "asleep", "finite", "rollback", "new weights"}
+        machine.run(subject, 6, 50, cases if kind == "repacked" else cases | {"staged", "rolled back"})

@@ -121,7 +121,7 @@ FRAMES = {
     "huge shape": ([entry(shape=(2**62, 2**62))], "expected shape (64,)"),
     "countless axes": ([entry(toy.IGNORED, shape=(2**62,) * 100_000)], f"at most {MAX_AXES} axes"),
     "huge start": ([entry(start=2**63)], "expected elements from 0"),
-    "past the slot": ([entry(offset=SLOT_BYTES - 64)], "ended in the middle"),
+    "past the slot": ([entry(offset=SLOT_BYTES - 64)], "its place in the frame"),
     "huge ignored tensor": ([entry(toy.IGNORED, shape=(2**62,))], "ended in the middle"),
     "endless delta": ([entry(nbytes=SLOT_BYTES, delta_bytes=2**62)], "delta is larger than its tensor"),
     "damaged delta": ([entry(delta_bytes=128)], "delta is damaged"),
@@ -130,7 +130,7 @@ FRAMES = {
 
 @pytest.mark.parametrize(("entries", "words"), FRAMES.values(), ids=FRAMES)
 def test_frames(server, entries, words):
-    assert_refused(send_frames(server, Header(entries)), words)
+    assert_refused(send_frames(server, Header(entries, SLOT_BYTES)), words)
 
 
 def test_groups(server):

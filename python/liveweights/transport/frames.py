@@ -118,11 +118,12 @@ def unpack(frames: Iterable[tuple[Header, torch.Tensor]]) -> Feed:
             if header.error is not None:
                 raise UpdateRefused(f"The sender gave up: {header.error}", "sender")
             bucket: Bucket = []
-            typed = functools.cache(slot[: len(slot) // _ALIGNMENT * _ALIGNMENT].view)
+            filled = min(header.nbytes, len(slot)) // _ALIGNMENT * _ALIGNMENT
+            typed = functools.cache(slot[:filled].view)
             for entry in header.entries:
                 dtype = parse_dtype(entry.dtype)
                 size = dtype.itemsize if entry.delta_bytes is None else 1
-                if entry.offset % size or entry.nbytes % size or entry.offset + entry.nbytes > header.nbytes:
+                if entry.offset % size or entry.nbytes % size or entry.offset + entry.nbytes > filled:
                     raise UpdateRefused(f"{entry.name}: its place in the frame is not a valid one.", "payload")
                 if entry.delta_bytes is None:
                     data = typed(dtype)[entry.offset // size : (entry.offset + entry.nbytes) // size]
