@@ -126,7 +126,7 @@ def test_a_second_publisher_is_told_who_is_first(server, a, b, c):
     with server.publisher() as publisher:
         first = server.pool.submit(publisher.publish, slowly(), "b")
         until(lambda: server.status()["transaction"])
-        with pytest.raises(Conflict, match=f"held by the publisher in process {os.getpid()}"):
+        with pytest.raises(Conflict, match=f"held by the publisher .* in process {os.getpid()}"):
             server.publish(c)
         assert server.generate(1)["meta_info"]["weight_version"] == "a"
         go_on.set()
