@@ -1,12 +1,16 @@
 """Orders of calls and failures that are hard to bring about in a real server."""
 
 import asyncio
+import contextlib
+import gc
+import weakref
 
 import httpx
 import pytest
 from safetensors.torch import save_file
 
-from liveweights import Conflict, Publisher, Store, protocol
+from liveweights import Conflict, Publisher, Store, UpdateRefused, protocol
+from liveweights.server import ops
 from test.srt.harness import until
 from tests import toy
 from tests.standin import StandIn
@@ -112,3 +116,24 @@ def test_a_new_publisher_does_not_guess_which_update_was_last():
         with Publisher([one.url, other.url]) as publisher, pytest.raises(Conflict, match="differ in their last"):
             publisher.rollback()
         assert [server.status()["version"] for server in (one, other)] == ["1", "2"]
+
+
+@pytest.mark.parametrize("poison", [1.0, float("nan")])
+def test_the_senders_memory_is_let_go_without_a_collection(poison, monkeypatch):
+    held = []
+
+    def receive(*arguments):
+        tensor = toy.weights(1)[toy.NORM] * poison
+        held.append(weakref.ref(tensor.untyped_storage()))
+        return [(toy.NORM, tensor)]
+
+    monkeypatch.setattr("liveweights.transport.tensor.receive", receive)
+    with StandIn() as server:
+        server.status()
+        gc.disable()
+        try:
+            with contextlib.suppress(UpdateRefused):
+                asyncio.run(server.service.sessions.bucket(ops.TensorSource([b""], None), None, ops.Commit()))
+            until(lambda: held[0]() is None, 20)
+        finally:
+            gc.enable()

@@ -14,7 +14,7 @@ import torch
 import typer
 from rich.progress import track
 
-from benchmark.rig import OUT, heading, pss, show
+from benchmark.rig import OUT, heading, show
 from benchmark.soak import referee
 from benchmark.soak.actions import Trainer
 from test.srt.harness import Server, Version
@@ -26,8 +26,9 @@ SLACK = {"memory, MB": 10, "descriptors": 4, "threads": 4, "files in /dev/shm": 
 
 def sample(server):
     processes = list(map(psutil.Process, server.process.pids()))
+    # Private memory: the share of a library's pages depends on what else the machine runs.
     descriptors, threads = sum(p.num_fds() for p in processes), sum(p.num_threads() for p in processes)
-    return pss(server.process) / 1e6, descriptors, threads, len(os.listdir("/dev/shm"))
+    return sum(p.memory_full_info().uss for p in processes) / 1e6, descriptors, threads, len(os.listdir("/dev/shm"))
 
 
 def make_versions(folder):

@@ -79,12 +79,14 @@ class Rank:
         if not transaction.loose:
             served.unpaired.clear()
         self._forget_shared_digests(served)
+        transaction.close()
         self.transaction = None
 
     def abort(self) -> None:
         transaction, self.transaction = self.transaction, None
         if transaction is None:
             return
+        transaction.close()
         staging = transaction.staging
         if staging.wrote:
             self._undo = None

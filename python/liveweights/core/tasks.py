@@ -9,6 +9,7 @@ import contextlib
 import logging
 import queue
 import threading
+import traceback
 import types
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -114,10 +115,12 @@ class Tasks:
     def _attempt(self, work: Callable[[], T]) -> T | LiveWeightsError:
         try:
             return work()
-        except LiveWeightsError as error:
-            return error
         except Exception as error:  # Whatever it is, the other ranks must hear of it and the server must go on.
-            logger.exception("A weight operation failed.")
+            if not isinstance(error, LiveWeightsError):
+                logger.exception("A weight operation failed.")
+            _let_go(error)
+            if isinstance(error, LiveWeightsError):
+                return error
             return UpdateRefused(f"Rank {self.rank} failed with {type(error).__name__}: {error}", "internal")
 
     def _prepare_thread(self) -> None:
@@ -130,3 +133,10 @@ class Tasks:
     def _synchronize(self) -> None:
         if self._device.type != "cpu":
             torch.get_device_module(self._device).current_stream().synchronize()
+
+
+def _let_go(error: BaseException | None) -> None:
+    """Until the next collection, an error's frames would hold the sender's memory and a closed group's sockets."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error.__traceback__, error = None, error.__context__

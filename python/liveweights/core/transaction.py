@@ -128,6 +128,11 @@ class Transaction:
         self.written = (self.written | waiting) - self.served.unpaired.keys()
         return None
 
+    def close(self) -> None:
+        """Let go of the sender's memory now. The deferred writes refer to this object, and so outlive it."""
+        if self._deferred:
+            self._deferred.clear()
+
     def receipt(self) -> Receipt:
         return Receipt(
             version=None,
