@@ -93,6 +93,7 @@ def test_what_was_saved_loads_to_the_same_checksums(run, database, a, b):
     draft = run.out / "sharded/draft"
     shutil.copy(f"{run.draft.path}/config.json", draft)
     flags = [*standalone_draft(draft), "--speculative-draft-load-format=sharded_state", "--skip-server-warmup"]
+    flags.append("--served-model-name=saved")  # By default it is the path, and SGLang allows no colon in it.
     with Server(SimpleNamespace(path=f"{database.url}/target", label="b"), *flags) as server:
         assert server.ok("/weights_checker")["ranks"][0]["checksums"] == run.checksums
         assert differing(server, b.tensors) == differing(server, run.draft.tensors, role="draft") == []
