@@ -33,6 +33,8 @@ def run() -> None:
         ServerProcess(MODELS["base"], "--weight-version", "base", env=threads) as server,
         Publisher(server.url) as publisher,
     ):
+        # A first update compiles the copy loop and maps the shadow, which could outlast the answer.
+        publisher.publish(base, version="base")
         _swap_while_streaming(server.url, publisher, instruct)
 
         _step("Proving what is served, from serving memory")
