@@ -10,6 +10,7 @@ export PATH := $(BIN):$(PATH):$(CURDIR)/.venv/tools/bin
 demo: .venv/server.done
 	liveweights demo
 
+test: export OMP_NUM_THREADS = 1
 test: install
 	pytest tests
 	pytest test/srt
