@@ -1,7 +1,6 @@
 """GRPO on SmolLM2-135M-Instruct, with rollouts from a real SGLang server: learn to reply with one given word."""
 
 import argparse
-import difflib
 import random
 import time
 from pathlib import Path
@@ -23,7 +22,7 @@ WORDS = (  # noqa: SIM905
     "apple river house green music water table light horse paper stone bread "
     "cloud night money glass train tree book fire king door bird rain"
 ).split()
-LEARNING_RATE = 2e-5
+LEARNING_RATE = 1e-5
 PROMPTS, GROUP, MAX_TOKENS, CLIP = 4, 8, 4, 0.2
 
 
@@ -36,8 +35,8 @@ class Step(NamedTuple):
 
 
 def reward(text: str, word: str) -> float:
-    """How alike the two are, letter by letter: 1 for the word and nothing else."""
-    return difflib.SequenceMatcher(None, text.lower(), word).ratio()
+    """Half for saying the word, and the other half for saying nothing else."""
+    return (1 + len(word) / len(text)) / 2 if word in text.lower() else 0.0
 
 
 def roll_out(engine: ColocatedEngine, rng: random.Random) -> tuple[list[Completion], torch.Tensor]:
