@@ -2,12 +2,12 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from liveweights.core import digest, kernels
+from liveweights.core import delta, digest, kernels
 from liveweights.core.digest import MODULUS, Job, Region, scan, scan_with_torch, tensor_digest
-from liveweights.core.tensors import Piece
+from liveweights.core.tensors import Piece, Spec
 
 CPU = torch.device("cpu")
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e5m2, torch.float8_e4m3fn]
@@ -63,6 +63,30 @@ def test_the_torch_form_equals_the_compiled_loop(case, chunk):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(digest, "_DEVICE_CHUNK", chunk)
         assert stage_cut(lambda jobs: scan_with_torch(jobs, CPU), *case) == stage_cut(scan, *case)
+
+
+@seeded
+@given(cut_tensors(), st.booleans(), st.booleans())
+def test_a_delta_reaches_any_cut_in_one_pass(case, in_place, with_torch):
+    new, rectangles, _ = case
+    size, old = new.element_size(), new.clone()
+    old.view(torch.uint8).view(-1)[5 :: 37 * size] += 3
+    changes = delta.decode(delta.encode(old.clone(), new) or b"", Spec.of(new))
+    assume(len(changes[0]))
+    scans, stride = [], new.shape[1] * size
+    for (top, bottom), (left, right) in rectangles:
+        before, after = (t.view(torch.uint8)[top:bottom, left * size : right * size].flatten() for t in (old, new))
+        base = torch.nn.functional.pad(before, (size, size), value=7)
+        memory = base if in_place else torch.full_like(base, 7)
+        region = Region(top * stride + left * size, stride, bottom - top, (right - left) * size)
+        job = Job("w", new.dtype, region, memory.untyped_storage(), size)
+        if with_torch:
+            digest.patch_with_torch(job, base.untyped_storage(), *changes)
+        scans += scan([job]) if with_torch else [digest.scan_patched(job, base.untyped_storage(), *changes)]
+        assert torch.equal(memory, torch.nn.functional.pad(after, (size, size), value=7))
+        assert in_place or torch.equal(base[size:-size], before)
+    assert sum(each.digest for each in scans) % MODULUS == tensor_digest("w", new)
+    assert all(each.finite for each in scans) == new.double().isfinite().all()
 
 
 @SCANS

@@ -6,6 +6,7 @@ bits), which zstd codes by frequency, and its low bits, which are noise and are 
 """
 
 import struct
+import threading
 import zlib
 from typing import Any
 
@@ -34,6 +35,17 @@ _ZSTD = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, ha
 _kernel = numba.njit(nogil=True, cache=True)
 
 
+class _Contexts(threading.local):
+    """Making one costs more than coding a tensor's tokens."""
+
+    def __init__(self) -> None:
+        self.compress = zstandard.ZstdCompressor(compression_params=_ZSTD).compress
+        self.decompress = zstandard.ZstdDecompressor().decompress
+
+
+_zstd = _Contexts()
+
+
 def encode(base: torch.Tensor, new: torch.Tensor) -> bytes | None:
     """The changes from `base` to `new`: b"" if there are none, None if the whole tensor is the better thing to send.
 
@@ -52,8 +64,7 @@ def encode(base: torch.Tensor, new: torch.Tensor) -> bytes | None:
         return None
     if count == 0:
         return b""
-    compress = zstandard.ZstdCompressor(compression_params=_ZSTD).compress
-    frames = compress(gaps[:count].data), compress(steps[:large].data)
+    frames = _zstd.compress(gaps[:count].data), _zstd.compress(steps[:large].data)
     body = b"".join([_HEADER.pack(*map(len, frames)), *frames, low.view(np.uint8)[: (low_bits + 7) // 8].data])
     return body + zlib.crc32(body).to_bytes(4, "little") if len(body) + 4 < base.nbytes else None
 
@@ -91,7 +102,7 @@ def changed(blob: bytes) -> int:
 
 
 def _bits(tensor: torch.Tensor) -> Array:
-    return tensor.detach().view(-1).view(_UNSIGNED[min(tensor.dtype.itemsize, 8)]).numpy()
+    return tensor.view(-1).view(_UNSIGNED[min(tensor.dtype.itemsize, 8)]).numpy()
 
 
 def _tokens(frame: memoryview, spec: Spec) -> Array:
@@ -99,7 +110,7 @@ def _tokens(frame: memoryview, spec: Spec) -> Array:
         # zstd takes as much memory as the frame claims, so the claim is checked first.
         if not 0 <= (count := zstandard.frame_content_size(frame)) <= spec.numel:
             raise UpdateRefused(f"The delta claims {count} changes to a tensor of {spec.numel} elements.", "delta")
-        return np.frombuffer(zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False), np.uint8)
+        return np.frombuffer(_zstd.decompress(frame, allow_extra_data=False), np.uint8)
     except zstandard.ZstdError as error:
         raise UpdateRefused(f"The delta is damaged: {error}.", "delta") from error
 

@@ -13,6 +13,7 @@ import torch
 import xxhash
 
 from liveweights.core import kernels
+from liveweights.core.delta import Array
 from liveweights.core.tensors import Piece, as_bytes
 
 MODULUS = 2**64
@@ -95,6 +96,15 @@ def scan(jobs: Sequence[Job]) -> list[Scan]:
     return [results[index] for index in range(len(jobs))]
 
 
+def scan_patched(job: Job, base: torch.UntypedStorage, indices: Array, steps: Array) -> Scan:
+    """Run a job on what `base` holds in the same place, after the changes to its region that `delta.decode` gave."""
+    if job.storage.device == _CPU and base.device == _CPU:
+        row = np.array(_row(job), np.int64)
+        return Scan(*kernels.patch_rows(row, base.data_ptr() + job.at, indices, steps, kernels.COEFFICIENTS))
+    patch_with_torch(job, base, indices, steps)
+    return scan([job])[0]
+
+
 def tensor_digest(name: str, tensor: torch.Tensor) -> int:
     return scan([Job.reading(Piece.whole(name, tensor))])[0].digest
 
@@ -116,18 +126,13 @@ def _lanes(dtype: torch.dtype) -> tuple[int, ...]:
     return tuple((sum(mask << shift for shift in range(0, 64, bits)) + 2**63) % MODULUS - 2**63 for mask in masks)
 
 
+def _row(job: Job) -> tuple[int, ...]:
+    source = job.source.data.data_ptr() if job.source else 0
+    return job.storage.data_ptr() + job.at, source, *job.region, *job.window, _seed(job.name), *_lanes(job.dtype)
+
+
 def _scan_compiled(jobs: Sequence[Job]) -> list[Scan]:
-    rows = [
-        (
-            job.storage.data_ptr() + job.at,
-            job.source.data.data_ptr() if job.source else 0,
-            *job.region,
-            *job.window,
-            _seed(job.name),
-            *_lanes(job.dtype),
-        )
-        for job in jobs
-    ]
+    rows = list(map(_row, jobs))
     digests, finite = np.empty(len(rows), np.uint64), np.empty(len(rows), np.bool_)
     kernels.scan_rows(np.array(rows, np.int64).reshape(-1, kernels.SIGN + 1), kernels.COEFFICIENTS, digests, finite)
     return list(map(Scan, digests.tolist(), finite.tolist()))
@@ -148,6 +153,16 @@ def scan_with_torch(jobs: Sequence[Job], device: torch.device) -> list[Scan]:
             digest += _hash(pages, _seed(job.name), at // kernels.PAGE)
             not_finite |= (pages.view(torch.int64) & exponent).add_(carry).bitwise_and_(sign).any()
     return [Scan(digest % MODULUS, not not_finite) for digest, not_finite in results.tolist()]
+
+
+def patch_with_torch(job: Job, base: torch.UntypedStorage, indices: Array, steps: Array) -> None:
+    size, place = job.dtype.itemsize, slice(job.at, job.at + job.region.nbytes)
+    offset, stride, run = job.region.offset // size, job.region.stride // size, job.region.run // size
+    rows, columns = np.divmod(indices - offset, stride)
+    mine = (rows >= 0) & (rows < job.region.rows) & (columns < run)
+    places, values = torch.from_numpy((rows * run + columns)[mine]), torch.from_numpy(steps[mine].view(f"i{size}"))
+    held = as_bytes(job.storage)[place].copy_(as_bytes(base)[place]).view(values.dtype)
+    held.index_add_(0, places.to(held.device), values.to(held.device))
 
 
 def _steps(job: Job) -> Iterator[tuple[int, torch.Tensor]]:

@@ -16,6 +16,7 @@ PAGE = 4096
 # The columns of the table that `scan_rows` takes, all in bytes.
 MEMORY, SOURCE, OFFSET, STRIDE, ROWS, RUN, LOW, HIGH, SEED, EXPONENT, CARRY, SIGN = range(12)
 
+_PATCH_BYTES = 128 << 10
 _U = np.uint64
 _LOW_HALF, _HALF = _U(0xFFFFFFFF), _U(32)
 
@@ -74,6 +75,29 @@ def _part_word(source: Any, memory: Any, count: Any, first: Any) -> Any:
     return word
 
 
+@njit(inline="always")
+def _run(job: Any, coefficients: Any, source: Any, memory: Any, first: Any, count: Any) -> Any:
+    """Hash `count` bytes that belong at `first` in the whole tensor, on their way from `source` to `memory`."""
+    exponent, carry = _U(job[EXPONENT]), _U(job[CARRY])
+    total = flags = _U(0)
+    done = 0
+    while done < count:
+        at, left = first + done, count - done
+        place = at % PAGE // 8
+        if at % 8 or left < 8:
+            size = min(8 - at % 8, left)
+            word = _part_word(source + done, memory + done, size, at % 8)
+            part, seen = _term(word, coefficients[place]), (word & exponent) + carry
+        else:
+            size = min(PAGE - at % PAGE, left) // 8 * 8
+            factors = np.int64(coefficients.ctypes.data) + 8 * place
+            part, seen = _words(source + done, memory + done, size // 8, factors, exponent, carry)
+        total += part * page_key(_U(job[SEED]), _U(at // PAGE))
+        flags |= seen
+        done += size
+    return total, flags & _U(job[SIGN])
+
+
 @njit(nogil=True, cache=True)
 def scan_rows(table: Any, coefficients: Any, digests: Any, finite: Any) -> None:
     """For each job in `table`: hash the bytes at MEMORY, first copying them there from SOURCE unless that is 0.
@@ -83,31 +107,45 @@ def scan_rows(table: Any, coefficients: Any, digests: Any, finite: Any) -> None:
     """
     for index in range(len(table)):
         job = table[index]
-        exponent, carry = _U(job[EXPONENT]), _U(job[CARRY])
         total = flags = _U(0)
         for row in range(max(0, (job[LOW] - job[OFFSET]) // job[STRIDE]), job[ROWS]):
             first = job[OFFSET] + row * job[STRIDE]
             if first >= job[HIGH]:
                 break
             at, end = max(first, job[LOW]), min(first + job[RUN], job[HIGH])
-            while at < end:
-                memory = job[MEMORY] + row * job[RUN] + at - first
-                source = job[SOURCE] + at - job[LOW] if job[SOURCE] else memory
-                place = at % PAGE // 8
-                if at % 8 or end - at < 8:
-                    size = min(8 - at % 8, end - at)
-                    word = _part_word(source, memory, size, at % 8)
-                    part, seen = _term(word, coefficients[place]), (word & exponent) + carry
-                else:
-                    size = min(PAGE - at % PAGE, end - at) // 8 * 8
-                    factors = np.int64(coefficients.ctypes.data) + 8 * place
-                    part, seen = _words(source, memory, size // 8, factors, exponent, carry)
-                total += part * page_key(_U(job[SEED]), _U(at // PAGE))
-                flags |= seen
-                at += size
-        digests[index] = total
-        finite[index] = (flags & _U(job[SIGN])) == 0
+            memory = job[MEMORY] + row * job[RUN] + at - first
+            source = job[SOURCE] + at - job[LOW] if job[SOURCE] else memory
+            part, seen = _run(job, coefficients, source, memory, at, end - at)
+            total, flags = total + part, flags | seen
+        digests[index], finite[index] = total, flags == 0
     fence()
+
+
+@njit(nogil=True, cache=True)
+def patch_rows(job: Any, base: Any, indices: Any, steps: Any, coefficients: Any) -> Any:
+    """`scan_rows` for one job, whose bytes come from `base`, which is laid out as MEMORY is, with steps added.
+
+    They pass through a buffer that stays in the cache, so memory is read once and written once.
+    """
+    size = steps.itemsize
+    buffer = np.empty(_PATCH_BYTES // size, steps.dtype)
+    total = flags = _U(0)
+    for row in range(job[ROWS]):
+        first = job[OFFSET] + row * job[STRIDE]
+        change = np.searchsorted(indices, first // size)
+        for done in range(0, job[RUN], _PATCH_BYTES):
+            place, count = row * job[RUN] + done, min(_PATCH_BYTES, job[RUN] - done) // size
+            old, start = carray(_pointer(base + place), count, steps.dtype), (first + done) // size
+            for i in range(count):
+                buffer[i] = old[i]
+            while change < len(indices) and indices[change] < start + count:
+                buffer[indices[change] - start] += steps[change]
+                change += 1
+            source = np.int64(buffer.ctypes.data)
+            part, seen = _run(job, coefficients, source, job[MEMORY] + place, first + done, count * size)
+            total, flags = total + part, flags | seen
+    fence()
+    return total, flags == 0
 
 
 @njit(nogil=True, cache=True)

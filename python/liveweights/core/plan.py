@@ -6,17 +6,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import UntypedStorage
 
 from liveweights.core import delta
-from liveweights.core.digest import MODULUS, Job, Region, scan
+from liveweights.core.digest import MODULUS, Job, Region, scan, scan_patched
 from liveweights.core.tensors import Patch, Piece, Spec, as_bytes
 
 Image = Callable[[UntypedStorage], UntypedStorage]
 """Maps a live storage to the one to use in its place."""
-_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def live(storage: UntypedStorage) -> UntypedStorage:
@@ -121,19 +119,13 @@ class Plan:
                 whole.as_strided((rows, run), (stride, 1), offset).copy_(block.span.view().view(rows, run))
         return whole
 
-    def patch(self, patch: Patch, image: Image) -> None:
-        indices, steps = delta.decode(patch.blob, patch.spec)
-        size = patch.spec.dtype.itemsize
-        for block in self.blocks[patch.name]:
-            offset, stride, run = block.region.offset // size, block.region.stride // size, block.region.run // size
-            low, high = np.searchsorted(indices, (offset, offset + block.region.rows * stride))
-            places, mine = indices[low:high] - offset, steps[low:high]
-            if run != stride:
-                rows, columns = np.divmod(places, stride)
-                places, mine = (rows * run + columns)[columns < run], mine[columns < run]
-            held = block.span.view(image).view(_SIGNED[size])
-            values = torch.from_numpy(mine.view(f"i{size}"))
-            held.index_add_(0, torch.from_numpy(places).to(held.device), values.to(held.device))
+    def patch(self, patch: Patch, base: Image, image: Image) -> Share | None:
+        """Write the tensor in `base`, with the changes, to `image`. Returns its share, if its values are finite."""
+        changes = delta.decode(patch.blob, patch.spec)
+        jobs = zip(self.jobs(patch.name, image), self.blocks[patch.name], strict=True)
+        scans = [scan_patched(job, base(block.storage), *changes) for job, block in jobs]
+        (share,) = self.shares([patch.name], (result.digest for result in scans))
+        return share if all(result.finite for result in scans) else None
 
 
 def share_out(

@@ -136,6 +136,8 @@ class Rank:
             self._stash = stash
             if not (keep_weights or self.saver.always_keeps):
                 self._lose(self.served["target"], damaged=False)
+            if self.shadow.swaps:
+                self.shadow.vacate(self.served["target"].survey.storages)
         for tag in tags:
             self.saver.pause(tag)
             self._paused.add(tag)

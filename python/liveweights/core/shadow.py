@@ -67,6 +67,12 @@ class Shadow:
             if device.type != "cpu":
                 torch.accelerator.current_stream(device).synchronize()
 
+    def vacate(self, storages: Sequence[UntypedStorage]) -> None:
+        """Leave the storages untouched memory, in one mapping: huge pages come back five times as fast as their own."""
+        self.cover(storages)
+        self.swap(storages)
+        self.drop()
+
     def drop(self) -> None:
         while self._unpin:
             self._unpin.pop()()

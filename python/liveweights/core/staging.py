@@ -13,7 +13,7 @@ from torch import UntypedStorage
 from liveweights.core.intake import require_finite
 from liveweights.core.loading import Batches
 from liveweights.core.model import Addresses
-from liveweights.core.plan import Image, Share, Span
+from liveweights.core.plan import Image, Share, Span, live
 from liveweights.core.served import Served
 from liveweights.core.shadow import Shadow
 from liveweights.core.tensors import NamedTensors, Patch, Piece, copy_into
@@ -36,6 +36,8 @@ class Staging(abc.ABC):
         self._exchanged = False
         self.touched: set[UntypedStorage] = set()
         self.batches = Batches(served.survey.manifest, self._load, {})
+        self._shares: dict[str, Share] = {}
+        """Of the tensors that were hashed as they were copied, and need not be read again."""
 
     def write(self, pieces: list[Piece]) -> None:
         for piece in pieces:
@@ -68,14 +70,19 @@ class Staging(abc.ABC):
     def _image(self, storage: UntypedStorage) -> UntypedStorage:
         return self.shadow(storage) if storage in self.touched else storage
 
-    def _read(self, names: Iterable[str]) -> Share:
-        names = list(names)
+    def _read(self, names: list[str]) -> list[Share]:
         digests = require_finite([job for name in names for job in self.plan.jobs(name, self._image)])
-        return Share.sum(self.plan.shares(names, digests))
+        return self.plan.shares(names, digests)
 
-    def _replay(self, pieces: list[Piece], image: Image) -> list[Share]:
+    def _replay(self, pieces: list[Piece], image: Image) -> None:
         digests = require_finite([job for piece in pieces for job in self.plan.jobs(piece.name, image, piece)])
-        return self.plan.shares((piece.name for piece in pieces), digests)
+        for piece, share in zip(pieces, self.plan.shares((piece.name for piece in pieces), digests), strict=True):
+            self._shares[piece.name] = Share.sum([self._shares[piece.name], share]) if piece.start else share
+
+    def _total(self, read: Callable[[list[str]], Iterable[Share]]) -> Share:
+        required = self.served.survey.manifest.required
+        known = (share for name, share in self._shares.items() if name in required)
+        return Share.sum([*known, *read(list(required - self._shares.keys()))])
 
     def _copy_live(self, spans: Iterable[Span]) -> None:
         for span in spans:
@@ -88,18 +95,18 @@ class ByPlan(Staging):
     def __init__(self, served: Served, shadow: Shadow, between_steps: BetweenSteps) -> None:
         super().__init__(served, shadow, between_steps)
         self._current: set[str] = set()
-        self._shares: dict[str, Share] = {}
 
     def write(self, pieces: list[Piece]) -> None:
-        for piece, share in zip(pieces, self._replay(pieces, self._touch), strict=True):
-            self._current.add(piece.name)
-            self._shares[piece.name] = Share.sum([self._shares[piece.name], share]) if piece.start else share
+        self._replay(pieces, self._touch)
+        self._current.update(piece.name for piece in pieces)
 
     def patch(self, patch: Patch) -> None:
         if patch.blob:
-            self._fill([patch.name])
             self._shares.pop(patch.name, None)
-            self.plan.patch(patch, self.shadow)
+            # Values that are not finite are refused at the end, unless a later version's delta mends them.
+            if share := self.plan.patch(patch, self.shadow if patch.name in self._current else live, self._touch):
+                self._shares[patch.name] = share
+            self._current.add(patch.name)
 
     def open(self, storage: UntypedStorage) -> UntypedStorage:
         names = [name for name, _ in self.plan.contents.get(storage, ())]
@@ -112,10 +119,8 @@ class ByPlan(Staging):
         # A tensor may lie in several storages, so filling one storage can touch the next.
         while stale := {name for s in self.touched for name, _ in self.plan.contents.get(s, ())} - self._current:
             self._fill(stale)
-        required = self.served.survey.manifest.required
-        self._read(self._current - required - self._shares.keys())  # A delta may have put NaN in an optional tensor.
-        known = (share for name, share in self._shares.items() if name in required)
-        return Share.sum([*known, self._read(required - self._shares.keys())])
+        self._read(list(self._current & self.served.survey.manifest.optional - self._shares.keys()))
+        return self._total(self._read)
 
     def _touch(self, storage: UntypedStorage) -> UntypedStorage:
         if storage not in self.touched:
@@ -144,7 +149,7 @@ class ByLoader(Staging):
 
     def finish(self) -> Share | None:
         self.batches.finish()
-        return self._read(self.served.survey.manifest.required) if self.served.readable else None
+        return self._total(self._read) if self.served.readable else None
 
     def _start(self) -> None:
         """What the loader reads or leaves alone is not known, so the shadow starts as a copy of everything."""
@@ -182,18 +187,21 @@ class InPlace(Staging):
     def write(self, pieces: list[Piece]) -> None:
         """The caller has checked that the values are finite: here, finding out is too late."""
         if self.served.survey.method == "plan" and self.served.survey.manifest.strict:
-            self._replay(pieces, self.open)
+            self.wrote = self.torn = True
+            self._replay(pieces, live)
         else:
             super().write(pieces)
 
     def open(self, storage: UntypedStorage) -> UntypedStorage:
         self.batches.flush()
+        self._shares.clear()
         self.wrote = self.torn = True
         return storage
 
     def run(self, write: Callable[[torch.nn.Module], None]) -> None:
         """Let other code write to the model as it likes."""
         self.batches.flush()
+        self._shares.clear()
         self.unpack()
         self.wrote = self.torn = True
         self.between_steps(lambda: write(self.served.model.modules[0]))
@@ -218,7 +226,7 @@ class InPlace(Staging):
     def finish(self) -> Share | None:
         self.batches.finish()
         self.pack()
-        return self.served.read()
+        return self._total(self.plan.read) if self.served.readable else None
 
     def _load(self, tensors: NamedTensors) -> None:
         self.unpack()

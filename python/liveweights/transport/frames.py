@@ -14,6 +14,8 @@ from liveweights.errors import UpdateRefused
 MAX_ENTRIES = 1024
 MAX_HEADER_BYTES = 2 << 20
 _ALIGNMENT = 64
+# Deltas are small but cost what their tensors do. A frame goes once it has this much work, so that both ends are busy.
+_PATCHED_BYTES = 16 << 20
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -62,12 +64,14 @@ class Packer:
         self._sink = sink
         self._slot: torch.Tensor | None = None
         self._header = Header()
+        self._patched = 0
 
     def add(self, item: Outgoing | Patch) -> None:
         if isinstance(item, Patch):
             spec, delta_bytes = item.spec, len(item.blob)
             source = torch.frombuffer(bytearray(item.blob or b"\0"), dtype=torch.uint8)[:delta_bytes]
             dtype = torch.uint8
+            self._patched += spec.nbytes
         else:
             spec, delta_bytes = Spec(tuple(item.tensor.shape), item.dtype), None
             source, dtype = item.tensor.contiguous(), item.dtype
@@ -84,7 +88,8 @@ class Packer:
             entry = Entry(item.name, dtype_name(spec.dtype), spec.shape, offset, count * size, start, delta_bytes)
             self._header.entries.append(entry)
             self._header.nbytes += -(-entry.nbytes // _ALIGNMENT) * _ALIGNMENT
-            if self._header.nbytes >= slot.numel() or len(self._header.entries) == MAX_ENTRIES:
+            is_full = self._header.nbytes >= slot.numel() or len(self._header.entries) == MAX_ENTRIES
+            if is_full or self._patched >= _PATCHED_BYTES:
                 self._flush()
             if (start := start + count) == total:
                 return
@@ -100,7 +105,7 @@ class Packer:
     def _flush(self) -> None:
         if self._slot is None:
             self._sink.slot()
-        header, self._header, self._slot = self._header, Header(), None
+        header, self._header, self._slot, self._patched = self._header, Header(), None, 0
         self._sink.send(header)
 
 
