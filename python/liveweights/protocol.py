@@ -50,6 +50,8 @@ class Publish(Message, kw_only=True):
     in_flight: InFlight = "keep"
     base: Label | None = None
     """The digest that the deltas in this update were made against."""
+    aliases: bool = True
+    """False refuses the second names of tied tensors, which spares hashing the first for a comparison."""
     commit: bool = True
     """False stops after the vote, and leaves the decision to a commit or an abort."""
     transaction: Label | None = None

@@ -4,7 +4,7 @@ import difflib
 import functools
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 import torch
@@ -41,6 +41,10 @@ class Manifest:
     @functools.cached_property
     def fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest(msgspec.json.encode(self.to_wire()))
+
+    @functools.cached_property
+    def without_aliases(self) -> "Manifest":
+        return replace(self, aliases={})
 
     def parts(self, name: str) -> list[str]:
         """The manifest's names that `name` stands for, in the order of their elements. None for an unknown name."""

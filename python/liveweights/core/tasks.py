@@ -7,10 +7,13 @@ same way everywhere: with the results of all ranks, or with the first rank's err
 
 import contextlib
 import logging
+import os
 import queue
+import select
 import threading
 import traceback
 import types
+import weakref
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -37,7 +40,11 @@ class Tasks:
         self._pool = ThreadPoolExecutor(_MAX_THREADS, "liveweights", self._prepare_thread)
         self._waiting: list[tuple[Task, Future[Any]]] = []
         self._errands: queue.SimpleQueue[tuple[Callable[[], None], Future[None]]] = queue.SimpleQueue()
-        self._news = threading.Event()
+        self.news = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        """Readable once a helper has something for the next `tick`, so that it can be polled beside sockets."""
+        weakref.finalize(self, os.close, self.news).atexit = False
+        self._poll = select.poll()
+        self._poll.register(self.news, select.POLLIN)
 
     @property
     def pending(self) -> bool:
@@ -51,8 +58,8 @@ class Tasks:
         """With nothing else to do, wait up to `patience` seconds for news: spinning would take the GIL from helpers."""
         if not self._waiting:
             return
-        self._news.wait(patience)
-        self._news.clear()
+        if self._poll.poll(1000 * patience):
+            os.eventfd_read(self.news)
         if not self._errands.empty():
             errand, outcome = self._errands.get()
             try:
@@ -97,7 +104,7 @@ class Tasks:
                 self._synchronize()
 
         future = self._pool.submit(synchronized)
-        future.add_done_callback(lambda _: self._news.set())
+        future.add_done_callback(lambda _: os.eventfd_write(self.news, 1))
         yield future
         return self.now(future.result)
 
@@ -109,7 +116,7 @@ class Tasks:
         self._synchronize()
         outcome: Future[None] = Future()
         self._errands.put((errand, outcome))
-        self._news.set()
+        os.eventfd_write(self.news, 1)
         outcome.result()
 
     def _attempt(self, work: Callable[[], T]) -> T | LiveWeightsError:

@@ -47,6 +47,10 @@ class Transaction:
         is_whole = not (self.partial or self.patched or self.intake.manifest.optional)
         return self.loose or (is_whole and self.staging.method == "plan")
 
+    def refuse_aliases(self) -> None:
+        """Before the first bucket."""
+        self.intake = Intake(self.intake.manifest.without_aliases)
+
     def stage(self, feed: Feed) -> None:
         self.buckets += 1
         if feed.specs is not None:

@@ -78,7 +78,14 @@ class Coordinator:
         update = Update(
             owner=request.owner, role=request.role, commit=commit, id=request.transaction or uuid.uuid4().hex
         )
-        return await self.run(update, request.source, partial=request.partial, base=request.base, commit=request.commit)
+        return await self.run(
+            update,
+            request.source,
+            partial=request.partial,
+            base=request.base,
+            aliases=request.aliases,
+            commit=request.commit,
+        )
 
     async def run(
         self,
@@ -88,6 +95,7 @@ class Coordinator:
         partial: bool,
         loose: bool = False,
         base: str | None = None,
+        aliases: bool = True,
         commit: bool = True,
     ) -> Receipt:
         """A whole transaction from one source."""
@@ -106,6 +114,7 @@ class Coordinator:
                 deferred=isinstance(source, DiskSource),
                 loose=loose,
                 base=base,
+                aliases=aliases,
             )
             steps: list[ops.AnyOp] = [begin, ops.Stage(source), ops.Vote()]
             # A lone replica with no requests to wait for has nobody to decide with, and saves a forward step's wait.

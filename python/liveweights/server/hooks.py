@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+import zmq
 from sglang.srt.entrypoints import http_server
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers import io_struct
@@ -14,6 +15,7 @@ from sglang.srt.utils.auth import AuthLevel, auth_level
 from sglang.srt.utils.weight_versions import compute_weight_version_spans
 from sglang.utils import TypeBasedDispatcher
 
+from liveweights.core.tasks import Tasks
 from liveweights.errors import LiveWeightsError
 from liveweights.server import engine, ops, stock, web
 from liveweights.server.assembly import build_manager
@@ -30,8 +32,8 @@ _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 _HTTP = "sglang.srt.entrypoints.http_server"
 _ENGINE = "sglang.srt.entrypoints.engine.Engine"
-# The longest that a new request waits while an idle scheduler is waiting for a helper thread.
-_IDLE_SECONDS = 0.005
+# The longest that an idle scheduler waits for a helper thread. A lone rank also wakes for a request; others cannot.
+_IDLE_SECONDS, _ALONE_MILLISECONDS = 0.005, 200
 
 _hooks: list[tuple[str, Callable[..., Any], Any]] = []
 
@@ -85,7 +87,7 @@ def _between_steps(ingest: Callable[..., Any], scheduler: Any, *args: Any, **kwa
         requests = ingest(scheduler, *args, **kwargs)
         if manager.tasks.pending:
             is_stopped = manager.writing or manager.unavailable or scheduler._engine_paused
-            manager.tasks.tick(_IDLE_SECONDS if is_stopped or scheduler.is_fully_idle() else 0.0)
+            _tick(manager.tasks, scheduler.ipc_channels, is_idle=is_stopped or scheduler.is_fully_idle())
         is_held = manager.writing or manager.unavailable
         if is_held or scheduler._engine_paused:
             scheduler.maybe_sleep_on_idle()
@@ -93,6 +95,13 @@ def _between_steps(ingest: Callable[..., Any], scheduler: Any, *args: Any, **kwa
             return requests
         # The watchdog ends a scheduler that has a batch and runs no step.
         scheduler.cur_batch_for_debug = None
+
+
+def _tick(tasks: Tasks, channels: Any, *, is_idle: bool) -> None:
+    if is_idle and tasks.size == 1:
+        wakers = (tasks.news, channels.recv_from_tokenizer, channels.recv_from_rpc)
+        zmq.zmq_poll([(waker, zmq.POLLIN) for waker in wakers], _ALONE_MILLISECONDS)
+    tasks.tick(_IDLE_SECONDS if is_idle and tasks.size > 1 else 0.0)
 
 
 @_hook(f"{_SCHEDULER}.maybe_sleep_on_idle", HookType.AROUND)

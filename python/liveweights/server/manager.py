@@ -115,7 +115,11 @@ class WeightManager:
                 await self._read_digests(ops.ReadDigests(op.role), Outcome())
             if served.contents.digest != op.base:
                 raise Conflict(f"The delta's base is {op.base}, but {served.contents.digest} is served.", "base")
-        self.rank.begin(op.id, op.role, partial=op.partial, in_place=op.in_place, deferred=op.deferred, loose=op.loose)
+        transaction = self.rank.begin(
+            op.id, op.role, partial=op.partial, in_place=op.in_place, deferred=op.deferred, loose=op.loose
+        )
+        if not op.aliases:
+            transaction.refuse_aliases()
 
     async def _unpack(self, op: ops.Unpack, outcome: Outcome) -> None:
         self._hold()

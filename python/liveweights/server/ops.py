@@ -53,6 +53,7 @@ class Begin(Op, kw_only=True):
     deferred: bool = False
     loose: bool = False
     base: str | None = None
+    aliases: bool = True
 
 
 class Unpack(Op):

@@ -51,10 +51,7 @@ def admit(
     """The tensors to send. They are checked now, or one by one if they are not known in advance."""
     if specs is None:
         return _checked(manifest, stream)
-    # Memory under two names is sent once only if the server holds it once too.
-    specs, tensors = with_twins(
-        specs, stream, lambda first, twin: manifest.parts(twin) not in ([], manifest.parts(first))
-    )
+    specs, tensors = _as_sent(manifest, specs, stream)
     try:
         manifest.check(specs)
         if not partial:
@@ -62,6 +59,12 @@ def admit(
     except UpdateRefused as error:
         raise UpdateRefused(f"{error} {note}".strip(), error.kind) from None
     return tensors
+
+
+def may_use_aliases(manifest: Manifest, specs: Mapping[str, Spec] | None, stream: Stream) -> bool:
+    if not manifest.aliases or specs is None:
+        return bool(manifest.aliases)
+    return not manifest.aliases.keys().isdisjoint(_as_sent(manifest, specs, stream)[0])
 
 
 def reported(tensors: NamedTensors, progress: Progress) -> NamedTensors:
@@ -85,6 +88,11 @@ def differing(roster: Roster, targets: Targets, role: Role, manifest: Manifest, 
             raise UpdateRefused(f"{server.url} cannot read back {some(unreadable)}.", "unreadable")
     wrong = (name for name, part, value in ours if any(theirs[part] != value for theirs in served.values()))
     return list(dict.fromkeys(wrong))
+
+
+def _as_sent(manifest: Manifest, specs: Mapping[str, Spec], stream: Stream) -> tuple[dict[str, Spec], NamedTensors]:
+    """Memory under two names is sent once only if the server holds it once too."""
+    return with_twins(specs, stream, lambda first, twin: manifest.parts(twin) not in ([], manifest.parts(first)))
 
 
 def _checked(manifest: Manifest, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:

@@ -24,7 +24,7 @@ from liveweights.trainer.client import Server
 from liveweights.trainer.decision import Rolling
 from liveweights.trainer.gather import Stream, Weights, gather, gather_jointly
 from liveweights.trainer.leveling import Leveler, Leveling, roll_back
-from liveweights.trainer.manifests import Manifests, Progress, admit, differing, reported
+from liveweights.trainer.manifests import Manifests, Progress, admit, differing, may_use_aliases, reported
 from liveweights.trainer.ranks import Ranks
 from liveweights.trainer.recovery import prevailing
 from liveweights.trainer.roster import Roster, poll
@@ -272,7 +272,7 @@ class Publisher:
             sender=self._sender,
             roster=roster,
             targets=targets,
-            request=request,
+            request=msgspec.structs.replace(request, aliases=may_use_aliases(manifest, specs, stream)),
             manifest=manifest,
             rolling=rolling,
             started=started,

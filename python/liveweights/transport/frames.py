@@ -1,6 +1,5 @@
 """Packing a stream of tensors into frames of a fixed size, for the ring and for broadcasts. Nothing is pickled."""
 
-import functools
 from collections.abc import Iterable, Iterator
 from typing import Annotated, NamedTuple, Protocol
 
@@ -123,15 +122,17 @@ def unpack(frames: Iterable[tuple[Header, torch.Tensor]]) -> Feed:
             if header.error is not None:
                 raise UpdateRefused(f"The sender gave up: {header.error}", "sender")
             bucket: Bucket = []
-            filled = min(header.nbytes, len(slot)) // _ALIGNMENT * _ALIGNMENT
-            typed = functools.cache(slot[:filled].view)
+            filled = min(header.nbytes, slot.numel()) // _ALIGNMENT * _ALIGNMENT
+            typed: dict[torch.dtype, torch.Tensor] = {}
             for entry in header.entries:
                 dtype = parse_dtype(entry.dtype)
                 size = dtype.itemsize if entry.delta_bytes is None else 1
                 if entry.offset % size or entry.nbytes % size or entry.offset + entry.nbytes > filled:
                     raise UpdateRefused(f"{entry.name}: its place in the frame is not a valid one.", "payload")
                 if entry.delta_bytes is None:
-                    data = typed(dtype)[entry.offset // size : (entry.offset + entry.nbytes) // size]
+                    if dtype not in typed:
+                        typed[dtype] = slot[:filled].view(dtype)
+                    data = typed[dtype][entry.offset // size : (entry.offset + entry.nbytes) // size]
                     bucket.append(Piece(entry.name, entry.shape, entry.start, data))
                     continue
                 spec = Spec(entry.shape, dtype)
