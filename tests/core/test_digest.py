@@ -71,9 +71,10 @@ def test_a_delta_reaches_any_cut_in_one_pass(case, in_place, with_torch):
     new, rectangles, _ = case
     size, old = new.element_size(), new.clone()
     old.view(torch.uint8).view(-1)[5 :: 37 * size] += 3
-    changes = delta.decode(delta.encode(old.clone(), new) or b"", Spec.of(new))
-    assume(len(changes[0]))
-    scans, stride = [], new.shape[1] * size
+    blob, gain = delta.encode_and_hash("w", old.clone(), new)
+    assume(blob)
+    assert (tensor_digest("w", old) + gain) % MODULUS == tensor_digest("w", new)
+    changes, scans, stride = delta.decode(blob, Spec.of(new)), [], new.shape[1] * size
     for (top, bottom), (left, right) in rectangles:
         before, after = (t.view(torch.uint8)[top:bottom, left * size : right * size].flatten() for t in (old, new))
         base = torch.nn.functional.pad(before, (size, size), value=7)

@@ -18,15 +18,14 @@ import zstandard
 from numba import uint64
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
+from liveweights.core.kernels import Array, hash_change, seed_of
 from liveweights.core.simd import LANES, count_ones, differing
 from liveweights.core.tensors import Spec
 from liveweights.errors import UpdateRefused
 
-Array = npt.NDArray[Any]
-
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 _HEADER = struct.Struct("<QQ")  # The bytes of the two frames of tokens.
-_CHUNK = 8192  # Elements compared before their changes are coded, so that those are still in the cache.
+_CHUNK = 2048  # Elements compared before their changes are coded, so that those are still in the cache.
 _SAMPLES = 512
 _MAX_TOKEN = 127  # That of 2**64 - 1.
 # Matches among tokens are chance and cost more than they save, so zstd gets the weakest search that it has.
@@ -51,22 +50,27 @@ def encode(base: torch.Tensor, new: torch.Tensor) -> bytes | None:
 
     Both are contiguous and on the CPU. In every case `base` holds the bits of `new` afterwards.
     """
-    if Spec.of(base) != Spec.of(new):
+    return encode_and_hash("", base, new)[0]
+
+
+def encode_and_hash(name: str, base: torch.Tensor, new: torch.Tensor) -> tuple[bytes | None, int]:
+    """`encode`, and with a delta what the tensor's digest gains by it, which spares reading the tensor again."""
+    if base.shape != new.shape or base.dtype != new.dtype:
         raise UpdateRefused(f"A delta needs two tensors alike, got {Spec.of(base)} and {Spec.of(new)}.", "delta")
     old_bits, new_bits = _bits(base), _bits(new)
     # Past a quarter of the elements, coding and scattering cost more than they save. No integer fits a complex128.
     limit = base.numel() // 4 if base.dtype.itemsize in _UNSIGNED else 0
     gaps, steps = np.empty(limit, np.uint8), np.empty(limit, np.uint8)
     low = np.empty((limit * old_bits.itemsize + old_bits.size // 8) // 8 + 2, np.uint64)
-    count, large, low_bits = _scan(old_bits, new_bits, gaps, steps, low)
+    count, large, low_bits, gain = _scan(old_bits, new_bits, gaps, steps, low, seed_of(name))
     if count < 0:
         np.copyto(old_bits, new_bits)
-        return None
+        return None, 0
     if count == 0:
-        return b""
+        return b"", 0
     frames = _zstd.compress(gaps[:count].data), _zstd.compress(steps[:large].data)
     body = b"".join([_HEADER.pack(*map(len, frames)), *frames, low.view(np.uint8)[: (low_bits + 7) // 8].data])
-    return body + zlib.crc32(body).to_bytes(4, "little") if len(body) + 4 < base.nbytes else None
+    return body + zlib.crc32(body).to_bytes(4, "little") if len(body) + 4 < base.nbytes else None, gain
 
 
 def decode(blob: bytes, spec: Spec) -> tuple[npt.NDArray[np.int64], Array]:
@@ -163,20 +167,24 @@ def _split(number: Any, low: Array, position: Any, word: Any) -> tuple[Any, Any,
 
 
 @_kernel
-def _scan(old: Array, new: Array, gaps: Array, steps: Array, low: Array) -> tuple[int, int, Any]:
-    """Code the changes and write them to `old`. Counts them (-1 if too many), the large steps and the low bits."""
+def _scan(old: Array, new: Array, gaps: Array, steps: Array, low: Array, seed: int) -> tuple[int, int, Any, Any]:
+    """Code the changes and write them to `old`.
+
+    Returns how many there are (-1 if too many), how many large steps and low bits, and what the hash gains.
+    """
     if _mostly_differs(old, new):
-        return -1, 0, 0
+        return -1, 0, 0, uint64(0)
     found = np.empty(_CHUNK + 4, np.uint64)
     spare = uint64(64 - 8 * old.itemsize)
-    count, large, following, position, word = 0, 0, uint64(0), uint64(0), uint64(0)
+    count, large, following, position, word, gain = 0, 0, uint64(0), uint64(0), uint64(0), uint64(0)
     for start in range(0, old.size, _CHUNK):
         hits = _find(old, new, start, min(start + _CHUNK, old.size), found)
         if count + hits > gaps.size:
-            return -1, 0, 0
+            return -1, 0, 0, uint64(0)
         for hit in range(hits):
             index = found[uint64(hit)]
             step = np.int64((uint64(new[index]) - uint64(old[index])) << spare) >> np.int64(spare)
+            gain += hash_change(uint64(seed), index * uint64(old.itemsize), uint64(old[index]), uint64(new[index]))
             old[index] = new[index]
             negative = uint64(step < 0)
             size = (uint64(step) ^ (uint64(0) - negative)) + negative
@@ -189,7 +197,7 @@ def _scan(old: Array, new: Array, gaps: Array, steps: Array, low: Array) -> tupl
             following = index + uint64(1)
         count += hits
     low[position >> uint64(6)] = word
-    return count, large, np.int64(position)
+    return count, large, np.int64(position), gain
 
 
 @_kernel

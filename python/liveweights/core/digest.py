@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 
 from liveweights.core import kernels
-from liveweights.core.delta import Array
+from liveweights.core.kernels import Array, seed_of
 from liveweights.core.tensors import Piece, as_bytes
 
 MODULUS = 2**64
@@ -114,10 +113,6 @@ def total(digests: Iterable[int]) -> str:
     return f"{sum(digests) % MODULUS:016x}"
 
 
-def _seed(name: str) -> int:
-    return xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass")) >> 1
-
-
 @functools.cache
 def _lanes(dtype: torch.dtype) -> tuple[int, ...]:
     """The exponent, its lowest bit and the sign bit, repeated across a signed 64-bit word."""
@@ -128,7 +123,7 @@ def _lanes(dtype: torch.dtype) -> tuple[int, ...]:
 
 def _row(job: Job) -> tuple[int, ...]:
     source = job.source.data.data_ptr() if job.source else 0
-    return job.storage.data_ptr() + job.at, source, *job.region, *job.window, _seed(job.name), *_lanes(job.dtype)
+    return job.storage.data_ptr() + job.at, source, *job.region, *job.window, seed_of(job.name), *_lanes(job.dtype)
 
 
 def _scan_compiled(jobs: Sequence[Job]) -> list[Scan]:
@@ -150,7 +145,7 @@ def scan_with_torch(jobs: Sequence[Job], device: torch.device) -> list[Scan]:
                 held.copy_(taken, non_blocking=True)
                 rows = taken if held.is_cpu else held
             pages = _in_pages(rows, at % kernels.PAGE, stride)
-            digest += _hash(pages, _seed(job.name), at // kernels.PAGE)
+            digest += _hash(pages, seed_of(job.name), at // kernels.PAGE)
             not_finite |= (pages.view(torch.int64) & exponent).add_(carry).bitwise_and_(sign).any()
     return [Scan(digest % MODULUS, not not_finite) for digest, not_finite in results.tolist()]
 

@@ -7,10 +7,14 @@ times a key of that page. Slices of a tensor can therefore be hashed anywhere, i
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
+import xxhash
 from numba import carray, njit, types
 from numba.extending import intrinsic
 
 from liveweights.core.simd import LINE, fence, scan_lines, stream_line
+
+Array = npt.NDArray[Any]
 
 PAGE = 4096
 # The columns of the table that `scan_rows` takes, all in bytes.
@@ -19,6 +23,10 @@ MEMORY, SOURCE, OFFSET, STRIDE, ROWS, RUN, LOW, HIGH, SEED, EXPONENT, CARRY, SIG
 _PATCH_BYTES = 128 << 10
 _U = np.uint64
 _LOW_HALF, _HALF = _U(0xFFFFFFFF), _U(32)
+
+
+def seed_of(name: str) -> int:
+    return xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass")) >> 1
 
 
 @njit(nogil=True, cache=True)
@@ -45,6 +53,13 @@ def _pointer(context: Any, address: Any) -> Any:
 @njit(inline="always")
 def _term(word: Any, coefficient: Any) -> Any:
     return (word & _LOW_HALF) * (coefficient & _LOW_HALF) + (word >> _HALF) * (coefficient >> _HALF)
+
+
+@njit(inline="always")
+def hash_change(seed: Any, at: Any, old: Any, new: Any) -> Any:
+    """What the hash gains when the element at byte `at` changes its bits. All are unsigned."""
+    shift, coefficient = at % _U(8) * _U(8), COEFFICIENTS[at % _U(PAGE) // _U(8)]
+    return (_term(new << shift, coefficient) - _term(old << shift, coefficient)) * page_key(seed, at // _U(PAGE))
 
 
 @njit(nogil=True, cache=True)

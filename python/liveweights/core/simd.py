@@ -24,7 +24,10 @@ def differing(typing_context: Any, left: Any, right: Any, start: Any) -> Any:
 
         def load(side: int) -> Any:
             data = context.make_array(signature.args[side])(context, builder, arguments[side]).data
-            return builder.load(builder.bitcast(builder.gep(data, [arguments[2]]), vector.as_pointer()), align=1)
+            address = builder.ptrtoint(builder.gep(data, [arguments[2]]), ir.IntType(64))
+            for line in range(0, LANES * left.dtype.bitwidth // 8, LINE):
+                _prefetch(builder, address, _AHEAD + line)
+            return builder.load(builder.inttoptr(address, vector.as_pointer()), align=1)
 
         return builder.bitcast(builder.icmp_unsigned("!=", load(0), load(1)), ir.IntType(LANES))
 
@@ -77,9 +80,13 @@ def scan_lines(
     return types.UniTuple(types.uint64, 2)(*[types.int64] * 4, types.uint64, types.uint64), generate
 
 
-def _load(builder: Any, address: Any) -> Any:
-    ahead = builder.inttoptr(builder.add(address, address.type(_AHEAD)), cgutils.voidptr_t)
+def _prefetch(builder: Any, address: Any, offset: int) -> None:
+    ahead = builder.inttoptr(builder.add(address, address.type(offset)), cgutils.voidptr_t)
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, _INT(0), _INT(3), _INT(1))
+
+
+def _load(builder: Any, address: Any) -> Any:
+    _prefetch(builder, address, _AHEAD)
     return builder.load(builder.inttoptr(address, _WORDS.as_pointer()), align=1)
 
 

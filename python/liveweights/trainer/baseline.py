@@ -41,8 +41,7 @@ class Baseline:
                 continue
             for part, values in parts:
                 before = self._digests.pop(part, None)
-                item = self._take(part, values.detach(), as_delta and part in self.manifest.required)
-                self._digests[part] = digest.tensor_digest(part, self._tensors[part])
+                item = self._take(part, values, before if as_delta and part in self.manifest.required else None)
                 if sent_as.setdefault(part, name) != name and before != self._digests[part]:
                     raise UpdateRefused(
                         f"{name} and {sent_as[part]} are tied in this model, but their values differ.", "tied"
@@ -55,10 +54,15 @@ class Baseline:
         names = dict.fromkeys(self._digests if everything else self._sent)
         return (Outgoing(name, self._tensors[name], self._tensors[name].dtype) for name in names)
 
-    def _take(self, name: str, values: torch.Tensor, as_delta: bool) -> Outgoing | Patch:
+    def _take(self, name: str, values: torch.Tensor, base: int | None) -> Outgoing | Patch:
+        """As a delta if there is a `base`, which is the digest of the kept values."""
         kept = self._tensors[name]
-        if not (as_delta and kept.numel()):
-            kept.copy_(values)
-        elif (blob := delta.encode(kept, values.to("cpu", kept.dtype).contiguous())) is not None:
-            return Patch(name, self.manifest.specs[name], blob)
+        if base is None or not kept.numel():
+            kept.copy_(values.detach())
+        else:
+            blob, gain = delta.encode_and_hash(name, kept, values.to("cpu", kept.dtype).contiguous())
+            if blob is not None:
+                self._digests[name] = (base + gain) % digest.MODULUS
+                return Patch(name, self.manifest.specs[name], blob)
+        self._digests[name] = digest.tensor_digest(name, kept)
         return Outgoing(name, kept, kept.dtype)
