@@ -14,7 +14,7 @@ ROUNDS = 3
 MODELS = {
     "llama": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 20, "vocab_size": 32000}
     | {"num_attention_heads": 32, "num_key_value_heads": 8},
-    "qwen3_moe": {"hidden_size": 256, "moe_intermediate_size": 48, "num_hidden_layers": 28, "num_experts": 128},
+    "qwen3_moe": {"hidden_size": 256, "moe_intermediate_size": 64, "num_hidden_layers": 28, "num_experts": 128},
 }
 
 

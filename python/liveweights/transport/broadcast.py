@@ -65,7 +65,7 @@ def receive_stream(group: Group, timeout: float) -> Iterator[Feed]:
 
 
 def _frames(group: Group, timeout: float) -> Iterator[tuple[Header, torch.Tensor]]:
-    """Each frame arrives while the one before it is staged."""
+    """A full frame is staged while the next arrives. A short one is staged at once: its sender is still at work."""
     lengths = torch.zeros(2, dtype=torch.int64, device=group.device)
     previous, count = None, 0
     while True:
@@ -82,8 +82,10 @@ def _frames(group: Group, timeout: float) -> Iterator[tuple[Header, torch.Tensor
             group.wait(work, timeout)
             header = decode_header(frame[nbytes:].cpu().numpy().data)
         previous, count = (header, frame), count + 1
-        if header.last:
+        if header.last or nbytes < SLOT_BYTES[group.device.type]:
             yield previous
+            previous = None
+        if header.last:
             return
 
 

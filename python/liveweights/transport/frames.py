@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Annotated, NamedTuple, Protocol
 
 import msgspec
+import numpy as np
 import torch
 
 from liveweights.core import kernels
@@ -68,8 +69,7 @@ class Packer:
     def add(self, item: Outgoing | Patch) -> None:
         if isinstance(item, Patch):
             spec, delta_bytes = item.spec, len(item.blob)
-            source = torch.frombuffer(bytearray(item.blob or b"\0"), dtype=torch.uint8)[:delta_bytes]
-            dtype = torch.uint8
+            source, dtype = torch.from_numpy(np.frombuffer(bytearray(item.blob), np.uint8)), torch.uint8
             self._patched += spec.nbytes
         else:
             spec, delta_bytes = Spec(tuple(item.tensor.shape), item.dtype), None
