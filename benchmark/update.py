@@ -38,6 +38,7 @@ def disturb(url, update, versions, rounds):
 
 def compare(path, versions, rounds, *flags, stock_ways=None, timeline=None):
     size = rig.nbytes(versions[0])
+    memcpy = rig.memcpy_seconds(size)  # Later there may be no room for two more copies.
     with (
         rig.servers(path, *flags) as (theirs, ours),
         Stock(theirs.url) as stock,
@@ -74,7 +75,7 @@ def compare(path, versions, rounds, *flags, stock_ways=None, timeline=None):
             draw({name: busy[name] for name in (best, "liveweights by shared memory")}, timeline)
 
         heading("The rest")
-        memcpy, pause = rig.memcpy_seconds(size), statistics.median(pauses)
+        pause = statistics.median(pauses)
         judge(f"commit pause, {ms(pause)}, in memcpys of {ms(memcpy)}", pause / memcpy, at_most=0.1, form="{:.3f}")
         shm.publish(versions[0])
         checks = {
