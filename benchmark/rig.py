@@ -15,8 +15,9 @@ import torch
 
 from liveweights.adapters.process import ServerProcess
 from liveweights.transport.disk import Checkpoint
-from test.srt.harness import STOCK, until
+from test.srt.harness import STOCK
 from test.srt.senders import post, succeeded
+from tests.waiting import until
 
 OUT = Path("out")
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}

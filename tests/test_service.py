@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import gc
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 from safetensors.torch import save_file
 
-from liveweights import Conflict, Publisher, Store, UpdateRefused, protocol
+from liveweights import Conflict, Publisher, ServerUnavailable, Store, UpdateRefused, protocol
+from liveweights.core.tensors import buckets_of
 from liveweights.server import ops
-from test.srt.harness import until
 from tests import toy
 from tests.standin import StandIn
+from tests.waiting import until
 
 
 @pytest.fixture
@@ -137,3 +140,66 @@ def test_the_senders_memory_is_let_go_without_a_collection(poison, monkeypatch):
             until(lambda: held[0]() is None, 20)
         finally:
             gc.enable()
+
+
+@pytest.mark.parametrize("point", ["before its last bucket", "after it"])
+def test_an_update_that_ran_out_of_time_reaches_no_later_one(point, folder, monkeypatch):
+    disk_answers = threading.Event()
+
+    def stalled(tensors):
+        disk_answers.wait(120 * (point != "after it"))
+        yield from buckets_of(tensors)
+        disk_answers.wait(120)
+
+    monkeypatch.setattr("liveweights.server.sources.buckets_of", stalled)
+    with StandIn(operation_timeout=3.0) as server, Publisher(server.url) as publisher:
+        with pytest.raises(ServerUnavailable, match="No scheduler answered"):
+            publisher.servers[0].call("/publish_weights", {"source": {"type": "disk", "path": folder}}, dict)
+        for call in (lambda: publisher.publish(toy.weights(2)), publisher.sleep):
+            with pytest.raises(Conflict, match="ran out of time"):
+                call()
+        disk_answers.set()
+        until(lambda: not server.schedulers[0].manager.tasks.pending)
+        assert server.token() == toy.token(toy.weights(0))
+        publisher.publish(toy.weights(2))
+        assert server.token() == toy.token(toy.weights(2))
+
+
+def test_a_release_gives_up_at_its_deadline():
+    with StandIn(drain_timeout=0.2) as server, ThreadPoolExecutor(1) as pool:
+        running = pool.submit(server.generate, 10**6)
+        until(lambda: server.schedulers[0].running)
+        response = server.post("/release_memory_occupation")
+        assert (response.status_code, "1 requests are still running" in response.text) == (409, True)
+        assert server.token() == toy.token(toy.weights(0))
+        server.link.abort_all()
+        assert running.result().status_code == 200
+
+
+def test_a_release_that_can_free_nothing_says_so(monkeypatch):
+    monkeypatch.setattr("tests.scheduler.Scheduler.frees", frozenset())
+    monkeypatch.setattr("tests.scheduler.Scheduler.pause", lambda *_: None)
+    with StandIn() as server, Publisher(server.url) as publisher:
+        assert "Nothing was freed: start with --enable-memory-saver" in publisher.sleep()
+        assert not publisher.status().frees_memory
+        publisher.wake()
+        assert server.token() == toy.token(toy.weights(0))
+
+
+@pytest.mark.parametrize("form", [dict, lambda weights: iter(weights.items())], ids=["a state dict", "an iterator"])
+def test_a_publisher_may_send_a_tied_head_but_not_another(form):
+    weights = toy.weights(1)
+    with StandIn() as server, Publisher(server.url) as publisher:
+        with pytest.raises(UpdateRefused, match="are tied"):
+            publisher.publish(form(weights | {toy.HEAD: -weights[toy.EMBEDDING]}))
+        publisher.publish(form(weights | {toy.HEAD: weights[toy.EMBEDDING].clone()}))
+        assert server.token() == toy.token(weights)
+
+
+def test_a_request_without_aliases_takes_no_tied_head(tmp_path):
+    save_file(toy.weights(1) | {toy.HEAD: toy.weights(2)[toy.EMBEDDING]}, tmp_path / "model.safetensors")
+    with StandIn() as server:
+        response = server.post(
+            "/publish_weights", {"source": {"type": "disk", "path": str(tmp_path)}, "aliases": False}
+        )
+        assert (response.status_code, toy.HEAD in response.text) == (400, True)

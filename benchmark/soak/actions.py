@@ -11,8 +11,9 @@ import torch
 
 from liveweights import Publisher, Store, UpdateRefused
 from liveweights.transport import frames
-from test.srt.harness import NORM, Q, until
+from test.srt.harness import NORM, Q
 from test.srt.senders import BroadcastSender, IpcSender, TensorSender, buckets, succeeded, transaction
+from tests.waiting import until
 
 RANKS = 2
 

@@ -1,8 +1,12 @@
 """What a client and a server say to each other over HTTP."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, ValidationError, convert
+
+from liveweights.errors import UpdateRefused
+
+T = TypeVar("T")
 
 MAX_LABEL = 256
 MAX_NAME = 1024
@@ -19,6 +23,14 @@ Condition = Literal["ready", "unwritten", "damaged", "released"]
 Label = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL)]
 Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 Location = Annotated[str, Meta(min_length=1, max_length=MAX_PATH)]
+
+
+def checked(kind: type[T], **fields: Any) -> T:
+    """A struct's constructor checks no limit. A scheduler's decoder does, and would end the server."""
+    try:
+        return convert(fields, kind, strict=False)
+    except ValidationError as error:
+        raise UpdateRefused(f"The request is malformed: {error}.") from None
 
 
 class Message(Struct, kw_only=True, forbid_unknown_fields=True):

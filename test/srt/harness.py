@@ -1,8 +1,6 @@
 """Real SGLang servers on tiny random models, and what tests ask of them."""
 
-import base64
 import json
-import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +10,9 @@ from safetensors.torch import load_file
 
 from liveweights import Publisher
 from liveweights.adapters.process import ServerProcess
+from test.srt.senders import TensorSender
 from tests.models import make_checkpoint, make_model
+from tests.waiting import until
 
 # Environments. They combine: `env=STOCK | OVERLAP`.
 STOCK = {"SGLANG_PLUGINS": "liveweights_cpu"}  # SGLang's own weight updates: the platform without the plugin
@@ -40,15 +40,6 @@ def standalone_draft(draft_path):
         "--speculative-eagle-topk=1",
         "--speculative-num-draft-tokens=3",
     ]
-
-
-def until(condition, seconds=120):
-    """Wait for a true value, and return it."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "The condition never came true."
-        time.sleep(0.02)
-    return value
 
 
 class Version:
@@ -115,8 +106,8 @@ class Server:
 
     def send_tensors(self, tensors, **more):
         """One bucket by stock's route, with the values in the request."""
-        payloads = [base64.b64encode(pickle.dumps(list(tensors.items()))).decode()] * self.status()["tp_size"]
-        return self.post("/update_weights_from_tensor", serialized_named_tensors=payloads, **more)
+        sender = TensorSender(self.url, self.status()["tp_size"], by_value=True)
+        return self.post(sender.route, **sender.request(tensors) | more)
 
     def generate(self, tokens=4, prompt=PROMPT, **more):
         return self.ok("/generate", **_greedy(tokens, prompt), **more)

@@ -13,8 +13,9 @@ from liveweights import Conflict, ServerUnavailable, Store, UpdateRefused
 from liveweights.adapters.colocated import ColocatedEngine
 from liveweights.adapters.generator import Generator
 from test.srt import sharded
-from test.srt.harness import NORM, PROMPT, Q, logprobs, until
+from test.srt.harness import NORM, PROMPT, Q, logprobs
 from tests.trainer.ranks import Ranks
+from tests.waiting import until
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 ENDLESS = 4000

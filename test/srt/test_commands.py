@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from liveweights.cli import main
+from liveweights.server import launch
+from liveweights.server.settings import Settings
 from test.srt.harness import NORM
 
 
@@ -40,6 +42,14 @@ def test_a_day_at_the_command_line(run, monkeypatch, guarded, a, b):
     assert "wake" in run("push", b.path)[0]
     assert "Resumed: weights" in run("wake")[1]
     guarded.assert_serves(a)
+
+
+def test_serve_passes_sglang_its_flags(run, monkeypatch):
+    seen = []
+    monkeypatch.setenv("LIVEWEIGHTS_FOLLOW", "")
+    monkeypatch.setattr(launch, "serve", lambda flags: seen.append((flags, Settings.from_environment().follow)))
+    assert run("serve", "--model-path", "a b", "--follow", "runs/policy", "--tp-size=2")[0] == 0
+    assert seen == [(["--model-path", "a b", "--tp-size=2"], "runs/policy")]
 
 
 @pytest.mark.parametrize("command", ["push", "verify", "status", "rollback", "sleep", "wake"])

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from liveweights import Store, UpdateRefused
-from test.srt.harness import Server, until
+from test.srt.harness import Server
+from tests.waiting import until
 
 
 def stepped(tensors, seed):

@@ -5,7 +5,8 @@ import threading
 import pytest
 
 from liveweights import Conflict
-from test.srt.harness import PROMPT, logprobs, until
+from test.srt.harness import PROMPT, logprobs
+from tests.waiting import until
 
 LONG = 1500
 """Tokens: enough to outlast an update on a busy machine. Tests that can, end the request early."""

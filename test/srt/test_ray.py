@@ -8,7 +8,8 @@ import psutil
 
 from liveweights.adapters.generator import Generator
 from liveweights.fleet import Fleet
-from test.srt.harness import PROMPT, until
+from test.srt.harness import PROMPT
+from tests.waiting import until
 
 GREEDY = {"max_new_tokens": 3, "temperature": 0, "ignore_eos": True}
 

@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 from liveweights import Conflict, UpdateRefused
-from test.srt.harness import NORM, Q, until
+from test.srt.harness import NORM, Q
+from tests.waiting import until
 
 both = pytest.mark.parametrize("server", ["tp1", "tp2"], indirect=True)
 

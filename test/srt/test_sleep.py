@@ -3,7 +3,8 @@
 import pytest
 
 from liveweights import Conflict
-from test.srt.harness import CUSTOM_LOADER, NORM, PROMPT, logprobs, until
+from test.srt.harness import CUSTOM_LOADER, NORM, PROMPT, logprobs
+from tests.waiting import until
 
 RELEASE, RESUME = "/release_memory_occupation", "/resume_memory_occupation"
 everywhere = pytest.mark.parametrize("server", ["tp1", "tp2", "dp2", "guarded"], indirect=True)

@@ -15,9 +15,10 @@ import redis
 import safetensors.torch
 import torch
 
-from test.srt.harness import DRAFT_CONFIG, NORM, ROOT, Server, standalone_draft, until
+from test.srt.harness import DRAFT_CONFIG, NORM, ROOT, Server, standalone_draft
 from test.srt.senders import HOST
 from test.srt.stock import accepted, connect, differing
+from tests.waiting import until
 
 
 @pytest.fixture(scope="module")
@@ -89,12 +90,17 @@ def test_both_saves_hold_the_same_tensors(run, database, role, folder):
     assert database.client.exists(f"{role}/files/config.json")
 
 
-def test_what_was_saved_loads_to_the_same_checksums(run, database, a, b):
+def test_what_was_saved_loads_and_is_backed_up_over_a_release(run, database, a, b):
     draft = run.out / "sharded/draft"
     shutil.copy(f"{run.draft.path}/config.json", draft)
     flags = [*standalone_draft(draft), "--speculative-draft-load-format=sharded_state", "--skip-server-warmup"]
     flags.append("--served-model-name=saved")  # By default it is the path, and SGLang allows no colon in it.
+    flags.append("--enable-weights-cpu-backup")
     with Server(SimpleNamespace(path=f"{database.url}/target", label="b"), *flags) as server:
+        assert server.ok("/weights_checker")["ranks"][0]["checksums"] == run.checksums
+        server.ok("/release_memory_occupation")
+        server.ok("/resume_memory_occupation")
+        assert server.status()["weights"] == "ready"
         assert server.ok("/weights_checker")["ranks"][0]["checksums"] == run.checksums
         assert differing(server, b.tensors) == differing(server, run.draft.tensors, role="draft") == []
         accepted(connect(server, "tensor").send(a.tensors))

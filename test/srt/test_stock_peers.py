@@ -9,9 +9,10 @@ import psutil
 import pytest
 from torch.distributed import TCPStore
 
-from test.srt.harness import ROOT, until
+from test.srt.harness import ROOT
 from test.srt.senders import HOST, buckets, post_later, transaction
 from test.srt.stock import accepted, connect, each_layout, each_tp, norm, ranks, refused, side_by_side
+from tests.waiting import until
 
 INIT, DESTROY = "/init_weights_update_group", "/destroy_weights_update_group"
 

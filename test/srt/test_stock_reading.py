@@ -6,9 +6,10 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from test.srt.harness import NORM, Q, until
+from test.srt.harness import NORM, Q
 from test.srt.senders import buckets, transaction
 from test.srt.stock import ENDLESS, TRANSPORTS, accepted, checksum, connect, each_layout, each_tp, norm, ranks, refused
+from tests.waiting import until
 
 CHECKER, BY_NAME, POST_PROCESS = "/weights_checker", "/get_weights_by_name", "/post_process_weights"
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from test.srt.harness import CUSTOM_LOADER, NORM, PROMPT, Q, until
+from test.srt.harness import CUSTOM_LOADER, NORM, PROMPT, Q
 from test.srt.senders import HOST, buckets, post, transaction
 from test.srt.stock import (
     BUCKETS,
@@ -24,6 +24,7 @@ from test.srt.stock import (
     refused,
     side_by_side,
 )
+from tests.waiting import until
 
 BEGIN, END, ABORT = "/begin_weight_update", "/end_weight_update", "/abort_weight_update"
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from test.srt.harness import CUSTOM_LOADER, NORM, PROMPT, Q, logprobs, until
+from test.srt.harness import CUSTOM_LOADER, NORM, PROMPT, Q, logprobs
 from test.srt.senders import TensorSender, buckets, post_later, transaction
 from test.srt.stock import (
     BUCKETS,
@@ -20,6 +20,7 @@ from test.srt.stock import (
     ranks,
     refused,
 )
+from tests.waiting import until
 
 QKV = Q.replace("q_proj", "qkv_proj")
 

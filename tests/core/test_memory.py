@@ -149,3 +149,23 @@ def test_giving_pages_back_spares_the_neighbours():
     before, middle, after = (as_bytes(storage).fill_(1) for storage in storages)
     pages.give_back([storages[1]])
     assert (before.sum(), middle.sum(), after.sum()) == (100, mmap.PAGESIZE, 100)
+
+
+def test_a_release_needs_no_room(monkeypatch):
+    world = World()
+    monkeypatch.setattr(pages, "allocate", lambda sizes: mmap.mmap(-1, 1 << 60))
+    world.release(keep=True)
+    assert not world.serves(A)
+    world.resume()
+    assert world.serves(A)
+
+
+def test_the_digest_sees_a_write_between_two_buckets_in_place():
+    world = World()
+    world.release()
+    world.resume()
+    world.begin(partial=True)
+    world.stage(B)
+    world.served[0].survey.plan.blocks[toy.NORM][0].span.view().zero_()
+    world.commit()
+    assert world.status.digest == world.read() != digest_of_checkpoint(B)

@@ -4,7 +4,8 @@ import psutil
 import pytest
 
 from liveweights import LiveWeightsError, ServerUnavailable, Status
-from tests.fleet.tools import HIDDEN, assert_serve, big, interrupted, until
+from tests.fleet.tools import HIDDEN, assert_serve, big, interrupted
+from tests.waiting import until
 
 PATIENCE = 5.0
 """A freeze costs this much, and a sound server on a loaded machine must answer within it."""

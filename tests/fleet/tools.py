@@ -1,7 +1,6 @@
 """Weights for the fleet's tests, and ways to act at a chosen point of an update."""
 
 import functools
-import time
 
 import torch
 
@@ -36,13 +35,6 @@ def interrupted(weights, act):
         if index == 2:
             act()
         yield pair
-
-
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "The condition never came true."
-        time.sleep(0.02)
 
 
 def assert_serve(servers, weights, version):

@@ -6,11 +6,11 @@ import json
 import select
 import socketserver
 import threading
-import time
 
 import httpx
 
 from tests import toy
+from tests.waiting import until
 
 
 class Hatchery(socketserver.ThreadingUnixStreamServer):
@@ -60,14 +60,6 @@ def add_node(cluster, loopback, tries=5, **options):
 @functools.cache
 def token(seed):
     return toy.token(toy.weights(seed))
-
-
-def until(condition, seconds=240):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "The condition never came true."
-        time.sleep(0.02)
-    return value
 
 
 def urls(fleet):

@@ -100,3 +100,12 @@ def test_a_sender_that_gives_up_says_why():
 def test_a_damaged_header_is_refused(data):
     with pytest.raises(UpdateRefused, match="header is damaged"):
         decode_header(data)
+
+
+def test_the_deltas_of_large_tensors_do_not_wait_for_a_full_frame():
+    sent = [Patch(str(index), Spec((5 << 20,), torch.bfloat16), b"delta") for index in range(5)]
+    packer = Packer(frames := Frames(4096))
+    for patch in sent:
+        packer.add(patch)
+    packer.finish(None)
+    assert list(unpack(frames).buckets) == [sent[:2], sent[2:4], sent[4:]]

@@ -10,7 +10,7 @@ from liveweights.core.memory import CUDA_GRAPH, SHOWN, TAGS, WEIGHTS, Memory
 from liveweights.core.served import Contents, Served
 from liveweights.core.shadow import Shadow
 from liveweights.core.sleep import Saver, stash_for_release
-from liveweights.core.staging import BetweenSteps, ByLoader, ByPlan, InPlace
+from liveweights.core.staging import BetweenSteps, ByLoader, ByPlan, InPlace, Staging
 from liveweights.core.stash import Stash
 from liveweights.core.transaction import Transaction
 from liveweights.errors import Conflict, UpdateRefused
@@ -44,16 +44,18 @@ class Rank:
             raise UpdateRefused("This server has no draft model.", "role")
         return self.served[role]
 
-    def begin(self, id: str, role: Role, *, partial: bool, in_place: bool, deferred: bool, loose: bool) -> Transaction:
+    def begin(
+        self, id: str, role: Role, *, partial: bool, in_place: bool, deferred: bool, loose: bool, aliases: bool = True
+    ) -> None:
         self.memory.require_weights()
         served = self.model(role)
+        staging: Staging
         if in_place or loose or served.method == "in_place":
             staging = InPlace(served, self.shadow, self.between_steps, repacks=not loose)
-            self.transaction = Transaction(id, staging, partial=partial, deferred=deferred, loose=loose)
         else:
-            kind = ByPlan if served.method == "plan" else ByLoader
-            self.transaction = Transaction(id, kind(served, self.shadow, self.between_steps), partial=partial)
-        return self.transaction
+            staging = (ByPlan if served.method == "plan" else ByLoader)(served, self.shadow, self.between_steps)
+            deferred = False
+        self.transaction = Transaction(id, staging, partial=partial, deferred=deferred, loose=loose, aliases=aliases)
 
     def adopt_live_writes(self, transaction: Transaction, whole: bool = True) -> None:
         """A transaction without buckets: the sender wrote to live memory by its own means, such as RDMA."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from liveweights.core.digest import total
 from liveweights.core.model import Model
 from liveweights.core.plan import Share
 from liveweights.core.survey import Survey
@@ -41,5 +42,5 @@ class Served:
 
 def digest_of(shares: list[Share | None]) -> str | None:
     """From every rank's share. There is none where a rank cannot say, or where replicated elements differ."""
-    total = Share.sum(share or Share() for share in shares)
-    return None if None in shares or total.skew else f"{total.digest:016x}"
+    whole = Share.sum(share or Share() for share in shares)
+    return None if None in shares or whole.skew else total([whole.digest])

@@ -1,5 +1,6 @@
 """The second copy of the weights, which staging fills and a commit exchanges with the live one."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 
@@ -68,9 +69,10 @@ class Shadow:
                 torch.accelerator.current_stream(device).synchronize()
 
     def vacate(self, storages: Sequence[UntypedStorage]) -> None:
-        """Leave the storages untouched memory, in one mapping: huge pages come back five times as fast as their own."""
-        self.cover(storages)
-        self.swap(storages)
+        """Leave the storages untouched memory, in one mapping: huge pages come back sooner than their own."""
+        with contextlib.suppress(UpdateRefused):  # With no room to map it, their own pages will do.
+            self.cover(storages)
+            self.swap(storages)
         self.drop()
 
     def drop(self) -> None:

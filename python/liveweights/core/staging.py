@@ -54,6 +54,9 @@ class Staging(abc.ABC):
     def finish(self) -> Share | None:
         """Complete what is staged, and return this rank's share of its digest."""
 
+    def forget_shares(self) -> None:
+        self._shares.clear()
+
     def commit(self) -> None:
         self.torn = True
         self.shadow.exchange(self.touched)
@@ -194,14 +197,12 @@ class InPlace(Staging):
 
     def open(self, storage: UntypedStorage) -> UntypedStorage:
         self.batches.flush()
-        self._shares.clear()
         self.wrote = self.torn = True
         return storage
 
     def run(self, write: Callable[[torch.nn.Module], None]) -> None:
         """Let other code write to the model as it likes."""
         self.batches.flush()
-        self._shares.clear()
         self.unpack()
         self.wrote = self.torn = True
         self.between_steps(lambda: write(self.served.model.modules[0]))

@@ -17,16 +17,15 @@ from liveweights.protocol import Receipt
 
 
 class Transaction:
-    def __init__(
-        self, id: str, staging: Staging, *, partial: bool, deferred: bool = False, loose: bool = False
-    ) -> None:
+    def __init__(self, id: str, staging: Staging, *, partial: bool, deferred: bool, loose: bool, aliases: bool) -> None:
         """A `deferred` one only checks its buckets, which must last, and writes them in place at the commit.
 
         A `loose` one is a single stock call outside begin and end: deferred, and not expected to make up a model.
         """
         self.id, self.staging, self.served = id, staging, staging.served
         self.partial, self.loose = partial, loose
-        self.intake = Intake(self.served.survey.manifest)
+        manifest = self.served.survey.manifest
+        self.intake = Intake(manifest if aliases else manifest.without_aliases)
         self.written: set[str] = set()
         self.opened = time.perf_counter()
         self.source = "live"
@@ -46,10 +45,6 @@ class Transaction:
         """Whether the vote has no bytes to read or write. All ranks say the same."""
         is_whole = not (self.partial or self.patched or self.intake.manifest.optional)
         return self.loose or (is_whole and self.staging.method == "plan")
-
-    def refuse_aliases(self) -> None:
-        """Before the first bucket."""
-        self.intake = Intake(self.intake.manifest.without_aliases)
 
     def stage(self, feed: Feed) -> None:
         self.buckets += 1
@@ -116,6 +111,8 @@ class Transaction:
     def vote(self) -> Share | None:
         """Raises unless this rank can commit. Returns its share of the digest, if that is known by now."""
         self.intake.finish(self.partial)
+        if self.partial and self.in_place:
+            self.staging.forget_shares()  # Between a client's buckets, anything may have written to the live weights.
         return self.staging.finish() if self._deferred is None else None
 
     def commit(self) -> Share | None:

@@ -12,7 +12,7 @@ from liveweights.adapters.completion import Completion, Prompt, decoded, in_shar
 from liveweights.errors import ServerUnavailable, UpdateRefused
 from liveweights.fleet.crew import Crew
 from liveweights.fleet.member import Instance
-from liveweights.trainer.roster import spawn
+from liveweights.transport.threads import spawn
 
 # A request that ends every server that it reaches must not end the fleet.
 MAX_LOST_SERVERS = 3

@@ -1,11 +1,12 @@
 """The weight manager in each scheduler process. Every rank runs each operation, in the same step."""
 
 import contextlib
+import enum
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -19,46 +20,20 @@ from liveweights.core.transaction import Transaction
 from liveweights.errors import Conflict, LiveWeightsError, UpdateRefused
 from liveweights.protocol import Failure, Receipt, Role
 from liveweights.server import ops
+from liveweights.server.collaborators import Generation, Runners
 from liveweights.server.ops import Outcome
 from liveweights.server.sources import Sources
-from liveweights.transport.groups import Form, form_own
+from liveweights.transport.groups import form_own
 
 logger = logging.getLogger(__name__)
 
-
-class Generation(Protocol):
-    """The scheduler's requests and caches."""
-
-    def settle(self, retract: bool) -> None:
-        """Wait for the device, and optionally send the running requests back to the queue without their KV."""
-
-    def switched(self, role: Role, commit: ops.Commit) -> None:
-        """The weights have changed: fence old prefixes, change the label and flush."""
-
-    def relabel(self, version: str) -> None: ...
-
-    def evict(self, is_held: bool, unavailable: str | None) -> None: ...
-
-    def load(self) -> dict[str, int]: ...
-
-    def observe(self, source: str, seconds: float) -> None: ...
+T = TypeVar("T")
 
 
-class Runners(Protocol):
-    """What SGLang's model runners already do well."""
+class _Helper(enum.Enum):
+    """The thread that works on the transaction. It is abandoned when an operation runs out of time."""
 
-    @property
-    def form_group(self) -> Form: ...
-
-    def require_updatable(self) -> None: ...
-
-    def check(self, op: ops.Check) -> dict[str, Any] | None: ...
-
-    def read_tensor(self, name: str, rows: int) -> list[Any] | None: ...
-
-    def save_sharded(self, params: dict[str, Any]) -> None: ...
-
-    def save_remote(self, params: dict[str, Any]) -> None: ...
+    IDLE, AT_WORK, ABANDONED = range(3)
 
 
 @dataclass(kw_only=True, slots=True)
@@ -71,6 +46,7 @@ class WeightManager:
     unavailable: bool = False
     """Like `writing`, the same on all ranks. While either is set, no forward step runs."""
     writing: bool = False
+    _helper: _Helper = _Helper.IDLE
 
     @property
     def offload_tags(self) -> set[str]:
@@ -88,6 +64,8 @@ class WeightManager:
                     continue
                 op = ops.Discard(op.source)
             try:
+                if self._helper is _Helper.ABANDONED and isinstance(op, ops.Begin | ops.Rollback | ops.Release):
+                    raise Conflict("An update that ran out of time still waits for its source, such as a disk.", "busy")
                 await _HANDLERS[type(op)](self, op, outcome)
             except Exception as error:  # One that left this coroutine would end the server.
                 if not isinstance(error, LiveWeightsError):
@@ -115,11 +93,15 @@ class WeightManager:
                 await self._read_digests(ops.ReadDigests(op.role), Outcome())
             if served.contents.digest != op.base:
                 raise Conflict(f"The delta's base is {op.base}, but {served.contents.digest} is served.", "base")
-        transaction = self.rank.begin(
-            op.id, op.role, partial=op.partial, in_place=op.in_place, deferred=op.deferred, loose=op.loose
+        self.rank.begin(
+            op.id,
+            op.role,
+            partial=op.partial,
+            in_place=op.in_place,
+            deferred=op.deferred,
+            loose=op.loose,
+            aliases=op.aliases,
         )
-        if not op.aliases:
-            transaction.refuse_aliases()
 
     async def _unpack(self, op: ops.Unpack, outcome: Outcome) -> None:
         self._hold()
@@ -132,7 +114,7 @@ class WeightManager:
         ):
             self._hold()
         transaction.source = str(source.__struct_config__.tag)
-        await self.tasks.later(lambda: self.sources.stage(source, transaction))
+        await self._on_helper(lambda: self.sources.stage(source, transaction))
 
     async def _discard(self, op: ops.Discard, outcome: Outcome) -> None:
         await self.tasks.later(lambda: self.sources.discard(op.source, "The server refused the update."))
@@ -143,7 +125,7 @@ class WeightManager:
             self._hold()
             self.tasks.now(lambda: self.rank.adopt_live_writes(transaction, whole=op.adopts))
         shares = (
-            self.tasks.now(transaction.vote) if transaction.votes_at_once else await self.tasks.later(transaction.vote)
+            self.tasks.now(transaction.vote) if transaction.votes_at_once else await self._on_helper(transaction.vote)
         )
         transaction.digest = digest_of(shares)
         if transaction.claim and transaction.digest and transaction.claim != transaction.digest:
@@ -177,8 +159,11 @@ class WeightManager:
             self.rank.transaction.cancelled = True
 
     async def _abort(self, op: ops.Abort, outcome: Outcome) -> None:
-        self.writing = False
-        self.tasks.now(self.rank.abort)
+        if self._helper is _Helper.IDLE:
+            self.writing = False
+            self.tasks.now(self.rank.abort)
+        else:  # It cannot be stopped, and may still write. Its end carries out the abort.
+            self._helper, self._transaction.cancelled = _Helper.ABANDONED, True
 
     async def _rollback(self, op: ops.Rollback, outcome: Outcome) -> None:
         started = time.perf_counter()
@@ -261,6 +246,15 @@ class WeightManager:
 
     async def _leave_group(self, op: ops.LeaveGroup, outcome: Outcome) -> None:
         await self.tasks.later(lambda: self.sources.groups.leave(op.name))
+
+    async def _on_helper(self, work: Callable[[], T]) -> list[T]:
+        self._helper = _Helper.AT_WORK
+        try:
+            return await self.tasks.later(work)
+        finally:
+            was, self._helper = self._helper, _Helper.IDLE
+            if was is _Helper.ABANDONED:
+                await self._abort(ops.Abort(), Outcome())
 
     def _settle(self, retract: bool) -> None:
         self.tasks.now(lambda: self.generation.settle(retract))

@@ -2,14 +2,12 @@
 
 import os
 import tempfile
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 
 from liveweights.errors import LiveWeightsError
-from liveweights.protocol import Method
-
-Seconds = Annotated[float, msgspec.Meta(gt=0, le=7 * 86400)]
+from liveweights.protocol import Method, Seconds
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, rename=lambda field: f"LIVEWEIGHTS_{field.upper()}"):

@@ -9,7 +9,6 @@ import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-import msgspec
 from sglang.srt.utils import normalize_serialized_named_tensor_payloads
 
 from liveweights import protocol
@@ -100,7 +99,7 @@ async def update_weights_from_disk(service: Service, obj: Any) -> tuple[bool, st
             raise UpdateRefused(
                 f"Unknown load_format {load_format!r:.80}; expected one of {', '.join(_DISK_FORMATS)}.", "format"
             )
-        source = _checked(DiskSource, type="disk", path=obj.model_path)
+        source = protocol.checked(DiskSource, type="disk", path=obj.model_path)
     reply = await _bucket(
         service, obj, source, origin=(obj.model_path, load_format), recapture=obj.recapture_cuda_graph
     )
@@ -150,7 +149,7 @@ async def update_weight_version(service: Service, obj: Any) -> None:
 
 @_replaces(_failed)
 async def init_weights_update_group(service: Service, obj: Any) -> tuple[bool, str]:
-    join = _checked(
+    join = protocol.checked(
         protocol.Join,
         group=obj.group_name,
         address=obj.master_address,
@@ -208,11 +207,3 @@ async def release_memory_occupation(service: Service, obj: Any) -> Done:
 @_replaces()
 async def resume_memory_occupation(service: Service, obj: Any) -> Done:
     return await service.wake(protocol.Wake(obj.tags))
-
-
-def _checked(message: type, **fields: Any) -> Any:
-    """A value that breaks our own limits would fail only in the scheduler's decoder, and end it."""
-    try:
-        return msgspec.convert(fields, message, strict=False)
-    except msgspec.ValidationError as error:
-        raise UpdateRefused(f"The request is malformed: {error}.") from error

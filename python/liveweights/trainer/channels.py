@@ -16,12 +16,13 @@ from liveweights.protocol import MAX_SECONDS, Done, Join, RingSource, StreamSour
 from liveweights.trainer.client import Server
 from liveweights.trainer.delivery import Calls, Channel, Sending
 from liveweights.trainer.relays import Relays
-from liveweights.trainer.roster import Targets, each, spawn
+from liveweights.trainer.roster import Targets, each
 from liveweights.transport import tcp
 from liveweights.transport.broadcast import SLOT_BYTES, StreamSender
 from liveweights.transport.frames import Header
 from liveweights.transport.groups import Group, GroupBroken, form_own
 from liveweights.transport.ring import Ring, RingSender, host_id
+from liveweights.transport.threads import spawn
 
 Transport = Literal["auto", "shm", "broadcast"]
 _LEAVE_SECONDS = 5.0

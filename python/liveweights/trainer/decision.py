@@ -9,7 +9,8 @@ from liveweights import protocol
 from liveweights.errors import Conflict, ServerUnavailable, UpdateRefused, some
 from liveweights.protocol import Done, Publish, Receipt
 from liveweights.trainer.client import Server
-from liveweights.trainer.roster import Roster, Targets, commonest, each, spawn
+from liveweights.trainer.roster import Roster, Targets, commonest, each
+from liveweights.transport.threads import spawn
 
 _REFRESHES = 4
 """In each span of `patience`."""

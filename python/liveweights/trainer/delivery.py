@@ -15,8 +15,9 @@ from liveweights.core.tensors import Patch, copy_into
 from liveweights.errors import LiveWeightsError, ServerUnavailable
 from liveweights.protocol import Abort, Done, Publish, Receipt, RingSource, Status, StreamSource
 from liveweights.trainer.client import Server
-from liveweights.trainer.roster import COLLATERAL, Roster, Targets, spawn
+from liveweights.trainer.roster import COLLATERAL, Roster, Targets
 from liveweights.transport.frames import Header, Outgoing, Packer, Sink
+from liveweights.transport.threads import spawn
 
 CURABLE = ("base", "digest", *COLLATERAL)
 """The kinds of error that whole weights, sent again, may get past."""

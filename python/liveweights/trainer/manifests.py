@@ -11,7 +11,8 @@ from liveweights.errors import UpdateRefused, some
 from liveweights.protocol import Digests, ManifestInfo, OfRole, Role
 from liveweights.trainer.client import Server
 from liveweights.trainer.gather import Stream, with_twins
-from liveweights.trainer.roster import Roster, Targets, commonest, spawn
+from liveweights.trainer.roster import Roster, Targets, commonest
+from liveweights.transport.threads import spawn
 
 Progress = Callable[[int], None]
 

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar, get_args
 
@@ -174,7 +174,7 @@ class Publisher:
 
     def rollback(self, in_flight: InFlight = "keep") -> Receipt:
         """Undo the last update, on the servers that took it."""
-        request = _message(protocol.Rollback, {"in_flight": in_flight})
+        request = protocol.checked(protocol.Rollback, in_flight=in_flight)
         with self._turn():
             roster = self._roster()
             self._sender.forget()
@@ -185,7 +185,7 @@ class Publisher:
 
     def pull(self, version: str | None = None, store: str | None = None, in_flight: InFlight = "keep") -> Receipt:
         """Have the servers load a version from a store: by default the newest of the one that they follow."""
-        request = _message(protocol.Pull, {"version": version, "store": store, "in_flight": in_flight})
+        request = protocol.checked(protocol.Pull, version=version, store=store, in_flight=in_flight)
         with self._turn():
             return self._note(summary(*self._everywhere("/pull_weight_version", request, Receipt)))
 
@@ -246,16 +246,16 @@ class Publisher:
         self, version: str | int | None, partial: bool, role: Role, in_flight: InFlight, rolling: Rolling | None
     ) -> Publish:
         transaction = uuid.uuid4().hex + (f"{recovery.TRIED_ON}{rolling.batch}" if rolling and rolling.check else "")
-        fields = {
-            "source": {"type": "disk", "path": "."},  # Each channel puts in its own.
-            "version": transaction[:12] if version is None else str(version),
-            "role": role,
-            "partial": partial,
-            "in_flight": in_flight,
-            "transaction": transaction,
-            "owner": self._owner,
-        }
-        return _message(Publish, fields)
+        return protocol.checked(
+            Publish,
+            source={"type": "disk", "path": "."},  # Each channel puts in its own.
+            version=transaction[:12] if version is None else str(version),
+            role=role,
+            partial=partial,
+            in_flight=in_flight,
+            transaction=transaction,
+            owner=self._owner,
+        )
 
     def _prepare(
         self, request: Publish, rolling: Rolling | None, specs: Specs, stream: Stream
@@ -298,10 +298,3 @@ class Publisher:
         if receipt.role == "target":
             self.last = receipt
         return receipt
-
-
-def _message(kind: type[T], fields: Mapping[str, Any]) -> T:
-    try:
-        return msgspec.convert(fields, kind)
-    except msgspec.ValidationError as error:
-        raise UpdateRefused(f"{error}.") from None

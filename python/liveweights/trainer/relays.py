@@ -15,10 +15,11 @@ from liveweights.errors import LiveWeightsError, ServerUnavailable
 from liveweights.protocol import Done, Relay, RingSource
 from liveweights.trainer.client import Server
 from liveweights.trainer.delivery import STREAM_SECONDS, Calls, Sending
-from liveweights.trainer.roster import Targets, spawn
+from liveweights.trainer.roster import Targets
 from liveweights.transport import tcp
 from liveweights.transport.frames import Header
 from liveweights.transport.ring import SLOT_BYTES
+from liveweights.transport.threads import spawn
 
 _POLL_MILLISECONDS = 20
 

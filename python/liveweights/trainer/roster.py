@@ -1,15 +1,14 @@
 """The servers that take part in one call: asking them all at once, and keeping track of those that drop out."""
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from liveweights.errors import LiveWeightsError, ServerUnavailable
 from liveweights.protocol import Status
 from liveweights.trainer.client import Server
+from liveweights.transport.threads import spawn
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
@@ -18,20 +17,6 @@ Targets = Mapping[Server, Status]
 COLLATERAL = ("sender", "group")
 """The kinds of error that a sound server gives when another one breaks the stream."""
 _SHOWN = 4
-
-
-def spawn(work: Callable[..., T], *arguments: Any) -> Future[T]:
-    """On a thread of its own. One that waits for a frozen server must hold up neither a pool nor the exit."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="liveweights", daemon=True).start()
-    return future
 
 
 def attempt(work: Callable[..., T], *arguments: Any) -> T | LiveWeightsError:

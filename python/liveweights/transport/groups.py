@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from liveweights.errors import Conflict, UpdateRefused, some
 from liveweights.protocol import MAX_GROUPS, Join
-from liveweights.transport.deadline import within
+from liveweights.transport.threads import within
 
 _PROBE_SECONDS = 1.0
 

@@ -7,7 +7,7 @@ import torch
 
 from liveweights.core.tensors import Spec, as_tensor
 from liveweights.errors import UpdateRefused
-from liveweights.transport.deadline import within
+from liveweights.transport.threads import within
 
 Loads = Callable[[bytes], Any]
 """SGLang's unpickler, with its allow-list."""
