@@ -12,15 +12,10 @@ import httpx
 
 from liveweights.adapters.completion import Completion, Prompt, decoded, in_shares
 from liveweights.errors import ServerUnavailable
-from liveweights.trainer.client import Server
+from liveweights.trainer.client import LIMITS, Server, deadlines
 from liveweights.trainer.publisher import Publisher
 
 Servers = str | Sequence[str] | Publisher
-
-# httpx would hold back all but 100 requests, and with them their priorities.
-# SGLang closes an idle connection after 5 seconds.
-_LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2.0)
-_CONNECT_SECONDS = 10.0
 
 
 class Sampler:
@@ -34,14 +29,14 @@ class Sampler:
         self.publisher = servers if isinstance(servers, Publisher) else Publisher(servers, api_key=api_key)
         self._owns_publisher = self.publisher is not servers
         self._api_key = api_key
-        self._http = httpx.Client(limits=_LIMITS, trust_env=False)
+        self._http = httpx.Client(limits=LIMITS, trust_env=False)
         self._lock = threading.Lock()
         self._running: Counter[str] = Counter()
         self._turn = 0
 
     @functools.cached_property
     def _async_http(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(limits=_LIMITS, trust_env=False)
+        return httpx.AsyncClient(limits=LIMITS, trust_env=False)
 
     def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]:
         """`n` completions of each prompt, in order. Each server gets a share of the prompts as one batch."""
@@ -108,7 +103,7 @@ class Sampler:
             server.url + path,
             json=body,
             headers={"Authorization": f"Bearer {key}"} if key else None,
-            timeout=httpx.Timeout(server.timeout, connect=min(server.timeout, _CONNECT_SECONDS)),
+            timeout=deadlines(server.timeout),
         )
 
 

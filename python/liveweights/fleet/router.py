@@ -12,12 +12,12 @@ from liveweights.adapters.completion import Completion, Prompt, decoded, in_shar
 from liveweights.errors import ServerUnavailable, UpdateRefused
 from liveweights.fleet.crew import Crew
 from liveweights.fleet.member import Instance
+from liveweights.trainer.client import LIMITS, deadlines
 from liveweights.transport.threads import spawn
 
 # A request that ends every server that it reaches must not end the fleet.
 MAX_LOST_SERVERS = 3
 _RETRY_SECONDS = 1.0
-_CONNECT_SECONDS = 10.0
 
 
 class _Failure(NamedTuple):
@@ -30,9 +30,8 @@ class Router:
         self._crew, self._timeout = crew, timeout
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-            # SGLang closes an idle connection after 5 seconds.
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=2.0),
-            timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+            limits=LIMITS,
+            timeout=deadlines(timeout),
             trust_env=False,
         )
 

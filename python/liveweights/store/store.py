@@ -10,6 +10,7 @@ import torch
 
 from liveweights.core.tensors import NamedTensors, Patch, Piece, Spec
 from liveweights.errors import UpdateRefused
+from liveweights.protocol import MAX_LABEL
 from liveweights.store import huggingface
 from liveweights.store.backend import Backend
 from liveweights.store.format import Record, Version
@@ -17,8 +18,6 @@ from liveweights.store.log import Log, Snapshot
 from liveweights.store.reader import Reader, rebuild
 from liveweights.store.writer import Base, Draft
 from liveweights.trainer.gather import Stream, Weights, gather, with_twins
-
-MAX_LABEL_LENGTH = 256
 
 logger = logging.getLogger(__name__)
 
@@ -213,8 +212,8 @@ def _label(version: str | int) -> str:
     # A lone surrogate, which Python makes of undecodable arguments, has no UTF-8 form.
     if (
         not isinstance(version, str | int)
-        or not 0 < len(label) <= MAX_LABEL_LENGTH
+        or not 0 < len(label) <= MAX_LABEL
         or label.encode(errors="replace").decode() != label
     ):
-        raise UpdateRefused(f"A label is text of 1 to {MAX_LABEL_LENGTH} characters, got {version!r:.80}.", "store")
+        raise UpdateRefused(f"A label is text of 1 to {MAX_LABEL} characters, got {version!r:.80}.", "store")
     return label

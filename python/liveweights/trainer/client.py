@@ -10,8 +10,12 @@ from liveweights.protocol import Failure
 
 T = TypeVar("T")
 _CONNECT_SECONDS = 10.0
-# Below the 5 seconds after which SGLang closes an idle connection.
-_KEEP_ALIVE_SECONDS = 2.0
+# httpx would hold back all but 100 requests, and SGLang closes a connection that has been idle for 5 seconds.
+LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2.0)
+
+
+def deadlines(seconds: float) -> httpx.Timeout:
+    return httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
 
 
 class Server:
@@ -27,7 +31,7 @@ class Server:
                 base_url=self.url,
                 headers={"Content-Type": "application/json"}
                 | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
-                limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS),
+                limits=LIMITS,
                 transport=transport,
                 # Loading the system's certificates takes longer than a whole update.
                 verify=self.url.startswith("https:"),
@@ -44,8 +48,7 @@ class Server:
     def call(self, path: str, body: Any, reply: type[T], timeout: float | None = None) -> T:
         timeout = timeout or self.timeout
         try:
-            limits = httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS))
-            response = self._http.post(path, content=msgspec.json.encode(body), timeout=limits)
+            response = self._http.post(path, content=msgspec.json.encode(body), timeout=deadlines(timeout))
         except httpx.TimeoutException:
             raise ServerUnavailable(f"{self.url} did not answer {path} in {timeout:g} seconds.", "timeout") from None
         except httpx.HTTPError as error:
