@@ -6,7 +6,7 @@ import torch
 from liveweights import UpdateRefused
 from liveweights.trainer.chooser import Chooser
 from tests import toy
-from tests.fleet.tools import assert_serve, nbytes, stepped
+from tests.fleet.tools import assert_serve, interrupted, nbytes, stepped
 
 W1 = toy.weights(1, 256)
 W2 = stepped(W1, 2)
@@ -109,3 +109,16 @@ def test_the_faster_kind_is_chosen_and_deltas_are_tried_again():
     assert _choices(1, 1.2, 50).endswith("d" * 40)
     slower = _choices(2, 1, 100)
     assert slower.count("d") < 10 and "d" in slower[30:]
+
+
+def test_an_update_that_fails_half_way_leaves_no_wrong_base(start, connect):
+    publisher = connect(servers := start(hidden=256), delta=True)
+    publisher.publish(W1, "1")
+    with pytest.raises(UpdateRefused, match="are tied"):
+        publisher.publish(W2 | {toy.HEAD: W3[toy.EMBEDDING]}, "2")
+    assert not publisher.publish(W2, "2").delta
+    with pytest.raises(ZeroDivisionError):
+        publisher.publish(interrupted(W3, lambda: 1 / 0), "3")
+    assert_serve(servers, W2, "2")
+    assert [publisher.publish(weights, "3").delta for weights in (W3, W2)] == [False, True]
+    assert_serve(servers, W2, "3")

@@ -177,6 +177,14 @@ def test_a_rolling_commit_is_checked_on_its_first_batch(start, connect):
     assert [status.transaction for status in publisher.statuses().values()] == [None] * 3
 
 
+def test_the_check_moves_on_from_a_first_batch_that_died(start, connect):
+    publisher, seen = connect(servers := start(3), min_servers=2), []
+    publisher.servers[0].before["/commit_weight_update"] = servers[0].stop
+    receipt = publisher.publish(W1, "1", rolling=Rolling(check=lambda urls: not seen.append(urls)))
+    assert (seen, list(receipt.failed)) == ([[servers[1].url]], [servers[0].url])
+    assert_serve(servers[1:], W1, "1")
+
+
 def test_a_check_is_refused_where_it_could_not_be_undone(start, connect):
     with pytest.raises(Conflict, match="in place"):
         connect(start(kind="repacked")).publish(W1, rolling=Rolling(check=bool))

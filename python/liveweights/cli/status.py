@@ -96,6 +96,8 @@ def _cells(status: Status, fleet: Version) -> list[str | None]:
     update, following = status.transaction, status.following
     if following and following.error:
         lag = f"stuck: {following.error}"
+    elif following and following.newest is None:
+        lag = "empty store"
     elif following and following.behind:
         lag = f"{following.behind} behind"
     else:

@@ -12,7 +12,7 @@ from liveweights.transport.disk import locate
 
 
 def dropped_routes(tokenizer: Any) -> dict[str, Route]:
-    started_from = tokenizer.model_path
+    started_from = tokenizer.model_path, tokenizer.model_config.revision
 
     async def get_load(service: Service, _: Nothing) -> list[dict[str, int]]:
         # A paused scheduler publishes no more snapshots, so it is asked.
@@ -38,7 +38,7 @@ def dropped_routes(tokenizer: Any) -> dict[str, Route]:
     async def pull(service: Service, request: SlimePull) -> Done:
         await asyncio.to_thread(
             lambda: slime.pull(
-                request.source_dir, request.local_checkpoint_dir, request.target_version, locate(started_from)
+                request.source_dir, request.local_checkpoint_dir, request.target_version, locate(*started_from)
             )
         )
         return Done(f"{request.local_checkpoint_dir} is at version {request.target_version}.")

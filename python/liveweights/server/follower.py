@@ -1,7 +1,6 @@
 """Pulling versions from a store: one on request, or each new one as it appears."""
 
 import asyncio
-import functools
 import logging
 import threading
 import time
@@ -9,8 +8,8 @@ import time
 from liveweights.errors import LiveWeightsError, UpdateRefused
 from liveweights.protocol import Following, Publish, Pull, Receipt, StoreSource
 from liveweights.server.coordinator import Coordinator
+from liveweights.server.pull import open_store
 from liveweights.server.settings import Settings
-from liveweights.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +65,8 @@ class Follower:
                 if await self._is_due(newest) and (newest != failed or time.monotonic() > retry_at):
                     await self.pull(Pull(version=newest))
                     self._seen = newest
+                if newest is None and not self.level.is_set():
+                    logger.warning("%s has no versions yet, so the start-up checkpoint is served.", url)
                 if self._seen == newest:
                     self._error = None
                     self.level.set()
@@ -85,10 +86,4 @@ class Follower:
 
 
 async def _labels(url: str) -> list[str]:
-    return await asyncio.to_thread(lambda: [version.label for version in _store(url).versions()])
-
-
-@functools.lru_cache(maxsize=8)
-def _store(url: str) -> Store:
-    """A store remembers the records that it has read."""
-    return Store(url)
+    return await asyncio.to_thread(lambda: [version.label for version in open_store(url).versions()])

@@ -1,33 +1,55 @@
 """A version of a store as a feed: only its deltas where the served weights are their base, else all of it."""
 
-import itertools
+import functools
+import logging
+from collections.abc import Iterator
 
 from liveweights.core import digest
 from liveweights.core.manifest import Manifest
-from liveweights.core.tensors import Feed, Patch, buckets_of
+from liveweights.core.served import Contents
+from liveweights.core.tensors import Bucket, Feed, Patch, buckets_of
 from liveweights.core.transaction import Transaction
+from liveweights.errors import UpdateRefused
 from liveweights.protocol import StoreSource
 from liveweights.store import Store
 
+logger = logging.getLogger(__name__)
+
+
+@functools.lru_cache(maxsize=8)
+def open_store(url: str) -> Store:
+    """A store remembers the records that it has read."""
+    return Store(url)
+
 
 def store_feed(source: StoreSource, transaction: Transaction) -> Feed:
-    store, served = Store(source.url), transaction.served
-    manifest, contents = served.survey.manifest, served.contents
-    specs, claim = store.specs(source.version), _served_digest(store, source.version, manifest)
-    is_base = (
-        transaction.staging.method == "plan"
-        and claim is not None
-        and contents.version is not None
-        and any(version.label == contents.version for version in store.versions())
-        and _served_digest(store, contents.version, manifest) == contents.digest is not None
-    )
-    changes = store.changes(str(contents.version), source.version) if is_base else None
-    if changes is None:
-        return Feed(buckets=buckets_of(store.tensors(source.version)), specs=specs, digest=claim)
-    unchanged = [Patch(name, manifest.specs[name], b"") for name in manifest.required]
-    # A tied tensor that was stored under both of its names must move once.
-    once = ([change] for change in changes if change.name not in manifest.aliases)
-    return Feed(buckets=itertools.chain([list(unchanged)], once), specs=specs, digest=claim)
+    store, label, served = open_store(source.url), source.version, transaction.served
+    manifest = served.survey.manifest
+    specs, claim = store.specs(label), _served_digest(store, label, manifest)
+
+    def buckets() -> Iterator[Bucket]:
+        try:
+            if transaction.staging.method == "plan" and claim and _is_stored(store, served.contents, manifest):
+                changes = store.changes(str(served.contents.version), label)
+                if changes is not None:
+                    yield [Patch(name, manifest.specs[name], b"") for name in manifest.required]
+                    # A tied tensor that was stored under both of its names must move once.
+                    skipped = manifest.optional | manifest.aliases.keys()
+                    yield from ([change] for change in changes if change.name not in skipped)
+                    if optional := manifest.optional & specs.keys():  # No digest vouches for their base.
+                        yield from buckets_of(store.tensors(label, optional))
+                    return
+        except UpdateRefused as error:
+            logger.warning("Reading all of version %r, whose keyframe may lie past this damage: %s", label, error)
+        yield from buckets_of(store.tensors(label))
+
+    return Feed(buckets=buckets(), specs=specs, digest=claim)
+
+
+def _is_stored(store: Store, contents: Contents, manifest: Manifest) -> bool:
+    if contents.digest is None or all(version.label != contents.version for version in store.versions()):
+        return False
+    return _served_digest(store, str(contents.version), manifest) == contents.digest
 
 
 def _served_digest(store: Store, label: str, manifest: Manifest) -> str | None:

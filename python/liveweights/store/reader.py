@@ -1,6 +1,6 @@
 """Read stored versions, one checked tensor at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import torch
@@ -86,9 +86,11 @@ class Reader:
         return data
 
 
-def rebuild(chain: list[Reader]) -> Iterator[tuple[str, torch.Tensor]]:
+def rebuild(chain: list[Reader], names: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors of the last version of a chain."""
     for name in chain[-1].manifest.tensors:
+        if names is not None and name not in names:
+            continue
         start = max((index for index, link in enumerate(chain) if link.manifest.tensors[name].whole), default=0)
         tensor = chain[start].whole(name)
         for link in chain[start + 1 :]:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -96,10 +96,10 @@ class Store:
     def digests(self, label: str) -> dict[str, int]:
         return {name: int(entry.digest, 16) for name, entry in self._reader(label).manifest.tensors.items()}
 
-    def tensors(self, label: str) -> Iterator[tuple[str, torch.Tensor]]:
-        """Whole, checked tensors, one at a time. The caller may keep them."""
+    def tensors(self, label: str, names: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+        """Whole, checked tensors, one at a time: all, or those among `names`. The caller may keep them."""
         log = self._log.read()
-        return rebuild(self._chain(log, log.find(_label(label))))
+        return rebuild(self._chain(log, log.find(_label(label))), names)
 
     def load(self, label: str) -> dict[str, torch.Tensor]:
         return dict(self.tensors(label))
@@ -112,7 +112,9 @@ class Store:
         log = self._log.read()
         target = record = log.find(_label(label))
         steps: list[Record] = []
-        while record.label != base_label:
+        # A pruned version's label is free again, and then names the newer one.
+        base = max((number for number, each in log.records.items() if each.label == base_label), default=None)
+        while record.number != base:
             steps.append(record)
             if record.base not in log.records or record.base is None or record.base >= record.number:
                 return None

@@ -72,7 +72,8 @@ class Decision:
         self._voters, self._is_decided = set(waiting), check is None
         while waiting:
             committed = self._roster.sift(each(waiting[:batch], self._commit))
-            if check and not self._is_decided:
+            # Where the whole batch has died and can be spared, the next takes its place.
+            if check and not self._is_decided and (committed or self._roster.spare < 0):
                 self._try_out(list(committed), check)
                 self._is_decided = True
             receipts |= committed
