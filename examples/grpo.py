@@ -22,7 +22,7 @@ WORDS = (  # noqa: SIM905
     "apple river house green music water table light horse paper stone bread "
     "cloud night money glass train tree book fire king door bird rain"
 ).split()
-LEARNING_RATE = 1e-5
+LEARNING_RATE = 5e-5
 PROMPTS, GROUP, MAX_TOKENS, CLIP = 4, 8, 4, 0.2
 
 
@@ -65,10 +65,13 @@ def learn(
 
 
 def logprobs(model: torch.nn.Module, rollouts: list[Completion], dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """The model's logprobs of all sampled tokens, end to end."""
+    """The model's logprobs of all sampled tokens, end to end, computed in `dtype` from the weights as they are served.
+
+    Most steps are too small to show in bf16. The fp32 weights would be another policy than the one that sampled.
+    """
     tokens = torch.tensor([c.prompt_ids + c.token_ids + [0] * (MAX_TOKENS - len(c.token_ids)) for c in rollouts])
     sampled = torch.arange(MAX_TOKENS) < torch.tensor([[len(c.token_ids)] for c in rollouts])
-    weights = {name: parameter.to(dtype) for name, parameter in model.named_parameters()}
+    weights = {name: parameter.bfloat16().to(dtype) for name, parameter in model.named_parameters()}
     options = {"logits_to_keep": MAX_TOKENS, "use_cache": False}
     logits = torch.func.functional_call(model, weights, tokens[:, :-1], options).logits
     return -torch.nn.functional.cross_entropy(
