@@ -26,9 +26,10 @@ SLACK = {"memory, MB": 10, "descriptors": 4, "threads": 4, "files in /dev/shm": 
 
 def sample(server):
     processes = list(map(psutil.Process, server.process.pids()))
-    # Private memory: the share of a library's pages depends on what else the machine runs.
+    # Anonymous memory. Whether a library's pages count as private depends on what else the machine runs.
+    memory = sum(info.rss - info.shared for info in (p.memory_info() for p in processes))
     descriptors, threads = sum(p.num_fds() for p in processes), sum(p.num_threads() for p in processes)
-    return sum(p.memory_full_info().uss for p in processes) / 1e6, descriptors, threads, len(os.listdir("/dev/shm"))
+    return memory / 1e6, descriptors, threads, len(os.listdir("/dev/shm"))
 
 
 def make_versions(folder):
@@ -74,7 +75,7 @@ def draw(steps, series):
     figure, panels = plt.subplots(len(series), sharex=True, figsize=(8, 6), layout="constrained")
     for panel, (name, values) in zip(panels, series.items(), strict=True):
         panel.plot(steps, values)
-        panel.set(ylabel=name, ylim=(0, max(values) * 1.2 + 1))
+        panel.set(ylabel=name, ylim=(min(values) - SLACK[name] - 1, max(values) + SLACK[name] + 1))
     panels[-1].set_xlabel("updates")
     OUT.mkdir(exist_ok=True)
     figure.savefig(OUT / "soak.png", dpi=100)
