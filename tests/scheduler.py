@@ -1,6 +1,7 @@
 """What stands in for SGLang's scheduler and tokenizer manager, around the real manager and `core`."""
 
 import asyncio
+import os
 import pickle
 import queue
 import threading
@@ -48,9 +49,14 @@ class Scheduler(threading.Thread):
         self.model.pack()
         self.settings, self.replica, self.replicas = settings, replica, replicas
         self.version, self.paused, self.running = "default", False, []
-        self.inbox, self.built = queue.SimpleQueue(), Future()
+        self._inbox, self.built = queue.SimpleQueue(), Future()
         self.start()
         self.manager = self.built.result(120)
+
+    def tell(self, errand):
+        """Have it run a function between two steps, or with None end."""
+        self._inbox.put(errand)
+        os.eventfd_write(self.manager.tasks.news, 1)
 
     def run(self):
         try:
@@ -63,9 +69,9 @@ class Scheduler(threading.Thread):
             steps = self.running and not (self.paused or manager.writing or manager.unavailable)
             if steps:
                 self._step()
-            manager.tasks.tick(0.0 if steps else 0.005)
-            if not self.inbox.empty() or not (steps or manager.tasks.pending):
-                if (errand := self.inbox.get()) is None:
+            manager.tasks.tick(0.0 if steps or not self._inbox.empty() else 0.2)
+            if not self._inbox.empty() or not (steps or manager.tasks.pending):
+                if (errand := self._inbox.get()) is None:
                     return
                 errand()
 
@@ -151,14 +157,14 @@ class Link:
         async def ask(scheduler):
             reply = Future()
             reply.set_running_or_notify_cancel()
-            scheduler.inbox.put(lambda: scheduler.manager.submit(requested, reply.set_result))
+            scheduler.tell(lambda: scheduler.manager.submit(requested, reply.set_result))
             return await asyncio.wrap_future(reply)
 
         return await asyncio.gather(*map(ask, self.schedulers))
 
     def abort_all(self):
         for scheduler in self.schedulers:
-            scheduler.inbox.put(scheduler.abort_all)
+            scheduler.tell(scheduler.abort_all)
 
     def switched(self, version, origin):
         self.origin = origin or self.origin
@@ -166,4 +172,4 @@ class Link:
     def pause(self, paused):
         self.paused = paused
         for scheduler in self.schedulers:
-            scheduler.inbox.put(lambda scheduler=scheduler: setattr(scheduler, "paused", paused))
+            scheduler.tell(lambda scheduler=scheduler: setattr(scheduler, "paused", paused))

@@ -76,7 +76,7 @@ class StandIn(_Client):
         self._server.should_exit = True
         self._thread.join(30)
         for each in self.schedulers:
-            each.inbox.put(None)
+            each.tell(None)
 
     async def _serve(self, listener):
         await self.service.replicas.state()
@@ -99,7 +99,7 @@ class StandIn(_Client):
         request = scheduler.Request(body.get("sampling_params", {}).get("max_new_tokens") or 1)
         try:
             async with self.service.replicas.gate.reader_lock:
-                replica.inbox.put(lambda: replica.running.append(request))
+                replica.tell(lambda: replica.running.append(request))
                 reason = await asyncio.shield(asyncio.wrap_future(request.done))
         except NotServing as error:
             return JSONResponse({"error": {"message": str(error)}}, 400)
