@@ -47,13 +47,17 @@ def main():
             publisher.sleep()
             publisher.wake()
             publisher.publish(versions[0])
+            published = time.perf_counter()
             assert rig.generate(server.url, 1) == expected
+            prefills.append(time.perf_counter() - published)
 
+        prefills = []
         times, first = [rig.seconds(cycle)], rig.pss(server)
         times += [rig.seconds(cycle) for _ in range(CYCLES - 1)]
         show("a restart of stock, until the first token", f"{restart:.1f} s")
         took = statistics.median(times)
         judge(f"sleep, wake and reload, until the first token, {ms(took)}", restart / took, at_least=50, form="{:.0f}x")
+        show("of which the request for that token", ms(statistics.median(prefills)))
         label = f"memory after {CYCLES} cycles, against {first / 1e6:.0f} MB after the first"
         judge(label, rig.pss(server) / first - 1, at_most=0.02, form="{:+.1%}")
 
