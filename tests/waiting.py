@@ -1,7 +1,7 @@
 import time
 
 
-def until(condition, seconds=240):
+def until(condition, seconds=120):
     """Wait for a true value, and return it."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -25,10 +25,10 @@ Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 Location = Annotated[str, Meta(min_length=1, max_length=MAX_PATH)]
 
 
-def checked(kind: type[T], **fields: Any) -> T:
+def checked(kind: type[T], *, strict: bool = True, **fields: Any) -> T:
     """A struct's constructor checks no limit. A scheduler's decoder does, and would end the server."""
     try:
-        return convert(fields, kind, strict=False)
+        return convert(fields, kind, strict=strict)
     except ValidationError as error:
         raise UpdateRefused(f"The request is malformed: {error}.") from None
 

@@ -15,8 +15,7 @@ from liveweights import Publisher, ServerUnavailable, Store, UpdateRefused
 from liveweights.trainer.decision import Rolling
 from tests import toy
 from tests.fleet.tools import interrupted
-from tests.ray.tools import add_node, ask, assert_serves, replaced, states, token, urls
-from tests.waiting import until
+from tests.ray.tools import add_node, ask, assert_serves, replaced, states, token, until, urls
 
 
 def kill(pid):

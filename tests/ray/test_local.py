@@ -16,8 +16,7 @@ from ray._private import ray_constants
 from liveweights import UpdateRefused
 from liveweights.fleet import Fleet, Loopback
 from tests.ray.launch import Toy
-from tests.ray.tools import ask, token
-from tests.waiting import until
+from tests.ray.tools import ask, token, until
 
 
 def test_ray_is_not_imported_until_it_is_asked_for():

@@ -12,8 +12,7 @@ from liveweights import Conflict, ServerUnavailable, Store, UpdateRefused
 from liveweights.adapters.generator import Generator
 from liveweights.trainer.decision import Rolling
 from tests import toy
-from tests.ray.tools import ask, assert_serves, replaced, states, token, urls
-from tests.waiting import until
+from tests.ray.tools import ask, assert_serves, replaced, states, token, until, urls
 
 
 def test_requests_spread_and_a_fleet_grows_and_shrinks(start, hatchery):

@@ -9,8 +9,9 @@ import threading
 
 import httpx
 
-from tests import toy
-from tests.waiting import until
+from tests import toy, waiting
+
+until = functools.partial(waiting.until, seconds=240)
 
 
 class Hatchery(socketserver.ThreadingUnixStreamServer):

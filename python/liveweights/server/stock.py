@@ -99,7 +99,7 @@ async def update_weights_from_disk(service: Service, obj: Any) -> tuple[bool, st
             raise UpdateRefused(
                 f"Unknown load_format {load_format!r:.80}; expected one of {', '.join(_DISK_FORMATS)}.", "format"
             )
-        source = protocol.checked(DiskSource, type="disk", path=obj.model_path)
+        source = protocol.checked(DiskSource, strict=False, type="disk", path=obj.model_path)
     reply = await _bucket(
         service, obj, source, origin=(obj.model_path, load_format), recapture=obj.recapture_cuda_graph
     )
@@ -151,6 +151,7 @@ async def update_weight_version(service: Service, obj: Any) -> None:
 async def init_weights_update_group(service: Service, obj: Any) -> tuple[bool, str]:
     join = protocol.checked(
         protocol.Join,
+        strict=False,
         group=obj.group_name,
         address=obj.master_address,
         port=obj.master_port,
