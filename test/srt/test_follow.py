@@ -1,20 +1,15 @@
 """Servers that pull from a store."""
 
+import functools
+
 import pytest
-import torch
 
 from liveweights import Store, UpdateRefused
 from test.srt.harness import Server
+from tests.fleet import tools
 from tests.waiting import until
 
-
-def stepped(tensors, seed):
-    """With one value in fifty moved by one unit."""
-    generator = torch.Generator().manual_seed(seed)
-    return {
-        name: (tensor.view(torch.int16) + (torch.rand(tensor.shape, generator=generator) < 0.02)).view(tensor.dtype)
-        for name, tensor in tensors.items()
-    }
+stepped = functools.partial(tools.stepped, share=0.02)
 
 
 def add(store, folder, tensors, label):

@@ -153,9 +153,10 @@ def scan_with_torch(jobs: Sequence[Job], device: torch.device) -> list[Scan]:
 def patch_with_torch(job: Job, base: torch.UntypedStorage, indices: Array, steps: Array) -> None:
     size, place = job.dtype.itemsize, slice(job.at, job.at + job.region.nbytes)
     offset, stride, run = job.region.offset // size, job.region.stride // size, job.region.run // size
-    rows, columns = np.divmod(indices - offset, stride)
-    mine = (rows >= 0) & (rows < job.region.rows) & (columns < run)
-    places, values = torch.from_numpy((rows * run + columns)[mine]), torch.from_numpy(steps[mine].view(f"i{size}"))
+    within = slice(*np.searchsorted(indices, (offset, offset + job.region.rows * stride)))
+    rows, columns = np.divmod(indices[within] - offset, stride)
+    places = torch.from_numpy((rows * run + columns)[columns < run])
+    values = torch.from_numpy(steps[within][columns < run].view(f"i{size}"))
     held = as_bytes(job.storage)[place].copy_(as_bytes(base)[place]).view(values.dtype)
     held.index_add_(0, places.to(held.device), values.to(held.device))
 

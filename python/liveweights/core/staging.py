@@ -122,7 +122,8 @@ class ByPlan(Staging):
         # A tensor may lie in several storages, so filling one storage can touch the next.
         while stale := {name for s in self.touched for name, _ in self.plan.contents.get(s, ())} - self._current:
             self._fill(stale)
-        self._read(list(self._current & self.served.survey.manifest.optional - self._shares.keys()))
+        optional = self._current & self.served.survey.manifest.optional
+        self._read(list(optional - self._shares.keys()))  # A delta may have put NaN in one.
         return self._total(self._read)
 
     def _touch(self, storage: UntypedStorage) -> UntypedStorage:

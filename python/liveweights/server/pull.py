@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from liveweights.core import digest
 from liveweights.core.manifest import Manifest
 from liveweights.core.served import Contents
-from liveweights.core.tensors import Bucket, Feed, Patch, buckets_of
+from liveweights.core.tensors import Bucket, Feed, Patch, Piece, buckets_of
 from liveweights.core.transaction import Transaction
 from liveweights.errors import UpdateRefused
 from liveweights.protocol import StoreSource
@@ -29,16 +29,15 @@ def store_feed(source: StoreSource, transaction: Transaction) -> Feed:
 
     def buckets() -> Iterator[Bucket]:
         try:
-            if transaction.staging.method == "plan" and claim and _is_stored(store, served.contents, manifest):
-                changes = store.changes(str(served.contents.version), label)
-                if changes is not None:
-                    yield [Patch(name, manifest.specs[name], b"") for name in manifest.required]
-                    # A tied tensor that was stored under both of its names must move once.
-                    skipped = manifest.optional | manifest.aliases.keys()
-                    yield from ([change] for change in changes if change.name not in skipped)
-                    if optional := manifest.optional & specs.keys():  # No digest vouches for their base.
-                        yield from buckets_of(store.tensors(label, optional))
-                    return
+            is_patchable = transaction.staging.method == "plan" and claim
+            if is_patchable and (changes := _changes(store, served.contents, label, manifest)) is not None:
+                yield [Patch(name, manifest.specs[name], b"") for name in manifest.required]
+                # A tied tensor that was stored under both of its names must move once.
+                skipped = manifest.optional | manifest.aliases.keys()
+                yield from ([change] for change in changes if change.name not in skipped)
+                if optional := manifest.optional & specs.keys():  # No digest vouches for their base.
+                    yield from buckets_of(store.tensors(label, optional))
+                return
         except UpdateRefused as error:
             logger.warning("Reading all of version %r, whose keyframe may lie past this damage: %s", label, error)
         yield from buckets_of(store.tensors(label))
@@ -46,10 +45,12 @@ def store_feed(source: StoreSource, transaction: Transaction) -> Feed:
     return Feed(buckets=buckets(), specs=specs, digest=claim)
 
 
-def _is_stored(store: Store, contents: Contents, manifest: Manifest) -> bool:
-    if contents.digest is None or all(version.label != contents.version for version in store.versions()):
-        return False
-    return _served_digest(store, str(contents.version), manifest) == contents.digest
+def _changes(store: Store, served: Contents, label: str, manifest: Manifest) -> Iterator[Piece | Patch] | None:
+    """From what is served, if the store has just those values under its label."""
+    if served.digest is None or all(version.label != served.version for version in store.versions()):
+        return None
+    base = str(served.version)
+    return store.changes(base, label) if _served_digest(store, base, manifest) == served.digest else None
 
 
 def _served_digest(store: Store, label: str, manifest: Manifest) -> str | None:
