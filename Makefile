@@ -12,8 +12,8 @@ demo: .venv/server.done
 
 test: export OMP_NUM_THREADS = 1
 test: install
-	pytest tests
-	pytest test/srt
+	pytest tests --ignore tests/server
+	pytest tests/server
 
 lint: .venv/dev.done
 	ruff check .

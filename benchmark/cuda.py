@@ -15,7 +15,7 @@ import torch
 
 from liveweights.core.tensors import as_bytes, buckets_of
 from tests import toy
-from tests.core.world import World
+from tests.worker.world import World
 
 REPEATS = 5
 Row = tuple[str, float, str, float]

@@ -13,7 +13,7 @@ from benchmark.rig import heading, judge, ms, show
 from liveweights import Publisher
 from liveweights.trainer.client import Server
 from tests import toy
-from tests.fleet.processes import Nursery
+from tests.trainer.processes import Nursery
 
 SIZES, IN_A_PROCESS, ROUNDS = (4, 16, 64, 256), 16, 5
 

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import torch
 
-from liveweights.trainer.gather import gather
+from liveweights.gather.gather import gather
 from liveweights.transport.ring import SLOT_BYTES
+from tests.gather import wrappers
+from tests.gather.ranks import Ranks
 from tests.models import make_model
-from tests.trainer import wrappers
-from tests.trainer.ranks import Ranks
 
 MIB = 1 << 20
 BUCKET_BYTES = SLOT_BYTES

@@ -15,8 +15,8 @@ import torch
 
 from liveweights.adapters.process import ServerProcess
 from liveweights.transport.disk import Checkpoint
-from test.srt.harness import STOCK
-from test.srt.senders import post, succeeded
+from tests.server.harness import STOCK
+from tests.server.senders import post, succeeded
 from tests.waiting import until
 
 OUT = Path("out")

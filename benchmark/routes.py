@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from benchmark import rig
 from benchmark.rig import heading, judge, ms
-from test.srt.senders import BroadcastSender, TensorSender, buckets, succeeded, transaction
+from tests.server.senders import BroadcastSender, TensorSender, buckets, succeeded, transaction
 
 ROUNDS = 7
 SENDERS = {

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from safetensors.torch import save_file
 
 from benchmark.rig import call, cloned
-from test.srt.senders import BroadcastSender, TensorSender, succeeded, transaction
+from tests.server.senders import BroadcastSender, TensorSender, succeeded, transaction
 
 
 class Stock(contextlib.ExitStack):

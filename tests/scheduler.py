@@ -13,15 +13,15 @@ import torch
 
 from liveweights.core import pages
 from liveweights.core.memory import KV_CACHE, WEIGHTS
-from liveweights.core.model import all_storages
-from liveweights.core.rank import Rank
-from liveweights.core.served import Contents, Served, digest_of
-from liveweights.core.shadow import Shadow
-from liveweights.core.survey import METHODS, survey
-from liveweights.core.tasks import Tasks
-from liveweights.server.manager import WeightManager
-from liveweights.server.sources import Sources
 from liveweights.transport.groups import Groups, form_own
+from liveweights.worker.manager import WeightManager
+from liveweights.worker.model import all_storages
+from liveweights.worker.rank import Rank
+from liveweights.worker.served import Contents, Served, digest_of
+from liveweights.worker.shadow import Shadow
+from liveweights.worker.sources import Sources
+from liveweights.worker.survey import METHODS, survey
+from liveweights.worker.tasks import Tasks
 from tests import toy
 
 CPU = torch.device("cpu")

@@ -20,12 +20,13 @@ import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
+from liveweights import ops
+from liveweights.control import web
+from liveweights.control.gate import NotServing
+from liveweights.control.routes import ROUTES, Route
+from liveweights.control.service import Service
 from liveweights.protocol import DiskSource, Done
-from liveweights.server import ops, web
-from liveweights.server.gate import NotServing
-from liveweights.server.routes import ROUTES, Route
-from liveweights.server.service import Service
-from liveweights.server.settings import Settings
+from liveweights.settings import Settings
 from tests import scheduler, toy
 
 

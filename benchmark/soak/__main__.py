@@ -17,7 +17,7 @@ from rich.progress import track
 from benchmark.rig import OUT, heading, show
 from benchmark.soak import referee
 from benchmark.soak.actions import Trainer
-from test.srt.harness import Server, Version
+from tests.server.harness import Server, Version
 
 SAMPLES = 100
 # How much more of each the last quarter of the run may hold than the second.

@@ -11,8 +11,8 @@ import torch
 
 from liveweights import Publisher, Store, UpdateRefused
 from liveweights.transport import frames
-from test.srt.harness import NORM, Q
-from test.srt.senders import BroadcastSender, IpcSender, TensorSender, buckets, succeeded, transaction
+from tests.server.harness import NORM, Q
+from tests.server.senders import BroadcastSender, IpcSender, TensorSender, buckets, succeeded, transaction
 from tests.waiting import until
 
 RANKS = 2

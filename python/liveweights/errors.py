@@ -1,6 +1,62 @@
 """Typed errors. Each has a `kind`, which lets it cross a process boundary and label a metric."""
 
+import enum
 from collections.abc import Iterable
+
+
+class Kind(enum.StrEnum):
+    """The cause of an error. It equals its text, which is what a reply holds and a newer server may add to."""
+
+    # The tensors do not fit the model.
+    NAME = "name"
+    SHAPE = "shape"
+    DTYPE = "dtype"
+    INCOMPLETE = "incomplete"
+    TIED = "tied"
+    FINITE = "finite"
+    # What carries them is missing or damaged.
+    FILE = "file"
+    FORMAT = "format"
+    PAYLOAD = "payload"
+    STORE = "store"
+    DELTA = "delta"
+    DIGEST = "digest"
+    # The sender died, fell silent or gave up.
+    SENDER = "sender"
+    GROUP = "group"
+    RELAY = "relay"
+    RANKS = "ranks"
+    # The trainer's model cannot be read.
+    TYPE = "type"
+    SHARDING = "sharding"
+    ADAPTER = "adapter"
+    # A comparison found a difference.
+    COMPARE = "compare"
+    CHECK = "check"
+    MODEL = "model"
+    # The request is wrong, or asks for more than this server can do.
+    REQUEST = "request"
+    LIMIT = "limit"
+    ROLE = "role"
+    TAG = "tag"
+    MODE = "mode"
+    MEMORY = "memory"
+    RESOURCES = "resources"
+    UNREADABLE = "unreadable"
+    # The server's state does not allow it now.
+    BUSY = "busy"
+    ASLEEP = "asleep"
+    ROLLBACK = "rollback"
+    ABORTED = "aborted"
+    EXPIRED = "expired"
+    BASE = "base"
+    STATE = "state"
+    # No server, no answer, or a wrong key.
+    UNAVAILABLE = "unavailable"
+    TIMEOUT = "timeout"
+    KEY = "key"
+    # A fault of ours.
+    INTERNAL = "internal"
 
 
 class LiveWeightsError(Exception):
@@ -8,7 +64,7 @@ class LiveWeightsError(Exception):
 
     status_code = 500
 
-    def __init__(self, message: str, kind: str = "internal") -> None:
+    def __init__(self, message: str, kind: str = Kind.INTERNAL) -> None:
         super().__init__(message)
         self.kind = kind
 
@@ -18,7 +74,7 @@ class UpdateRefused(LiveWeightsError):
 
     status_code = 400
 
-    def __init__(self, message: str, kind: str = "request") -> None:
+    def __init__(self, message: str, kind: str = Kind.REQUEST) -> None:
         super().__init__(message, kind)
 
 
@@ -27,7 +83,7 @@ class Conflict(UpdateRefused):
 
     status_code = 409
 
-    def __init__(self, message: str, kind: str = "state") -> None:
+    def __init__(self, message: str, kind: str = Kind.STATE) -> None:
         super().__init__(message, kind)
 
 
@@ -36,7 +92,7 @@ class ServerUnavailable(LiveWeightsError):
 
     status_code = 503
 
-    def __init__(self, message: str, kind: str = "unavailable") -> None:
+    def __init__(self, message: str, kind: str = Kind.UNAVAILABLE) -> None:
         super().__init__(message, kind)
 
 
@@ -48,7 +104,7 @@ def from_status(status_code: int, message: str, kind: str) -> LiveWeightsError:
 
 def root_cause(errors: Iterable[LiveWeightsError]) -> LiveWeightsError:
     """Of several ranks' errors. A sender that one rank refuses gives up on the others, which is not the cause."""
-    return min(errors, key=lambda error: error.kind == "sender")
+    return min(errors, key=lambda error: error.kind == Kind.SENDER)
 
 
 def some(names: Iterable[str], limit: int = 8) -> str:

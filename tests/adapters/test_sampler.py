@@ -1,4 +1,4 @@
-"""Adapters over servers that come, go, sleep and fail. Real SGLang servers are under test/srt."""
+"""Adapters over servers that come, go, sleep and fail. Real SGLang servers are under tests/server."""
 
 import asyncio
 import contextlib

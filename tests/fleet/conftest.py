@@ -1,10 +1,16 @@
+"""A real Ray on loopback, whose actors run stand-ins. An __init__.py here could hide the `ray` package."""
+
 import contextlib
+import tempfile
 
 import pytest
+import ray
+from ray.cluster_utils import Cluster
 
-from liveweights import Publisher
-from tests.fleet.processes import Nursery
-from tests.fleet.tools import Watched
+from liveweights.fleet import Fleet, Loopback
+from tests.fleet.launch import Toy
+from tests.fleet.tools import Hatchery, add_node
+from tests.trainer.processes import Nursery
 
 
 @pytest.fixture(scope="session")
@@ -14,25 +20,40 @@ def nursery():
 
 
 @pytest.fixture
-def stack():
+def hatchery(nursery):
+    # A socket's path has to be shorter than pytest's.
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Hatchery(f"{folder}/toy", nursery)) as hatchery:
+        yield hatchery
+
+
+@pytest.fixture(scope="module")
+def loopback():
+    with Loopback() as loopback:
+        yield loopback
+
+
+@pytest.fixture(scope="module")
+def cluster(loopback):
+    """A head node with room for four servers, and one seat."""
+    cluster = Cluster()
+    try:
+        config = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "worker_niceness": 0}
+        add_node(cluster, loopback, resources={"room": 4, "seat": 1}, _system_config=config)
+        with loopback.applied():
+            ray.init(cluster.address)
+        yield cluster
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+@pytest.fixture
+def start(cluster, hatchery):
+    """Start a fleet of stand-ins."""
     with contextlib.ExitStack() as stack:
-        yield stack
 
+        def start(size, **options):
+            options = {"resources": {"room": 1}, "launch": Toy, "timeout": 240.0, **options}
+            return stack.enter_context(Fleet(hatchery.path, size=size, **options))
 
-@pytest.fixture
-def start(nursery, stack):
-    """Start `count` servers with the arguments of `StandIn`."""
-
-    def start(count=1, **arguments):
-        servers = [nursery.fork("servers", **{"timeout": 120.0, **arguments}) for _ in range(count)]
-        return [stack.enter_context(server) for server in servers]
-
-    return start
-
-
-@pytest.fixture
-def connect(stack):
-    def connect(servers, **options):
-        return stack.enter_context(Publisher([Watched(server.url) for server in servers], **options))
-
-    return connect
+        yield start

@@ -1,143 +1,216 @@
-"""A server or the publisher dies or freezes at each point of an update."""
+"""Servers, actors and nodes die or freeze. Every server in service stays wholly on one version."""
 
-import psutil
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
 import pytest
+import ray
 
-from liveweights import LiveWeightsError, ServerUnavailable, Status
-from tests.fleet.tools import HIDDEN, assert_serve, big, interrupted
-from tests.waiting import until
-
-PATIENCE = 5.0
-"""A freeze costs this much, and a sound server on a loaded machine must answer within it."""
-# The servers' own timeout is far longer, so a test that waited for that would fail.
-pytestmark = pytest.mark.timeout(110, func_only=True)
-
-CHANNELS = {"shm": ("auto", None), "relay": ("auto", "b"), "broadcast": ("broadcast", None)}
+from liveweights import Publisher, ServerUnavailable, Store, UpdateRefused
+from liveweights.trainer.decision import Rolling
+from tests import toy
+from tests.fleet.tools import add_node, ask, assert_serves, replaced, states, token, until, urls
+from tests.trainer.tools import interrupted
 
 
-@pytest.fixture
-def fleet(start, connect):
-    def fleet(channel="shm", fault="stop", **options):
-        transport, node = CHANNELS[channel]
-        servers = start(3, hidden=HIDDEN, node=node)
-        patience = PATIENCE if fault == "freeze" else 60
-        return servers, connect(servers, transport=transport, patience=patience, **{"delta": False} | options)
-
-    return fleet
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
 
 
-def assert_idle(servers):
-    until(lambda: not any(server.status()["transaction"] for server in servers))
+def running(fleet):
+    return [instance.running for instance in fleet._crew.instances()]
 
 
-@pytest.mark.parametrize("channel", CHANNELS)
-def test_a_server_killed_while_staging_is_named_and_none_commits(fleet, channel):
-    (victim, *rest), publisher = fleet(channel)
-    with pytest.raises(ServerUnavailable, match=f"1 of 3 servers failed.*\n.*{victim.url}"):
-        publisher.publish(interrupted(big(1), victim.stop), "1")
-    assert_idle(rest)
-    assert_serve(rest, big(0), "default")
-    assert [isinstance(status, Status) for status in publisher.statuses().values()] == [False, True, True]
-    del publisher.servers[0]
-    publisher.publish(big(1), "1")
-    assert_serve(rest, big(1), "1")
+@pytest.mark.parametrize(("victim", "why"), [("server_pid", "last words"), ("actor_pid", "Ray lost its actor")])
+def test_a_request_outlives_its_server_which_comes_back_on_the_current_version(start, hatchery, victim, why):
+    fleet = start(2)
+    fleet.publish(toy.weights(1), 1)
+    place = fleet.members()[0].place
+    hatchery.open.clear()
+    hatchery.servers[place.url].post("/pause_generation")
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(ask, fleet)
+        until(lambda: running(fleet) == [1, 0])
+        kill(getattr(place, victim))
+        assert reply.result() == ("1", token(1))
+    until(lambda: states(fleet) == ["serving", "starting"])
+    assert fleet.publish(toy.weights(2), 2).failed == {}
+    hatchery.open.set()
+    replaced(fleet, place.url)
+    assert_serves(fleet, 2, "2", toy.weights(2))
+    member = fleet.members()[0]
+    assert (member.restarts, member.place.actor_pid != place.actor_pid) == (1, victim == "actor_pid")
+    assert why in member.error
 
 
-def test_a_server_frozen_while_staging_is_named_and_none_commits(fleet):
-    (victim, *rest), publisher = fleet(fault="freeze")
-    with pytest.raises(ServerUnavailable, match=f"1 of 3 servers failed.*\n.*{victim.url}"):
-        publisher.publish(interrupted(big(1), victim.freeze), "1")
-    assert_serve(rest, big(0), "default")
-    victim.thaw()
-    assert_idle([victim, *rest])
-    assert_serve([victim], big(0), "default")
+def test_an_actor_dies_while_an_update_is_staged(start, hatchery):
+    fleet = start(2)
+    place = fleet.members()[0].place
+
+    def kill_it():
+        kill(place.actor_pid)
+        until(lambda: not hatchery.servers[place.url].alive)
+
+    assert list(fleet.publish(interrupted(toy.weights(1), kill_it), 1).failed) == [place.url]
+    replaced(fleet, place.url)
+    assert_serves(fleet, 2, "1", toy.weights(1))
 
 
-@pytest.mark.parametrize(
-    ("channel", "fault"), [*((channel, "stop") for channel in CHANNELS), ("relay", "freeze"), ("broadcast", "freeze")]
-)
-def test_the_rest_go_on_without_a_server_that_fails_while_staging(fleet, channel, fault):
-    """On another node the victim is the relay."""
-    (victim, *rest), publisher = fleet(channel, fault, min_servers=2)
-    receipt = publisher.publish(interrupted(big(1), getattr(victim, fault)), "1")
-    assert list(receipt.failed) == [victim.url]
-    assert_serve(rest, big(1), "1")
+def test_calls_wait_when_every_server_has_died(start, hatchery):
+    fleet = start(1)
+    fleet.publish(toy.weights(1), 1)
+    kill(fleet.members()[0].place.server_pid)
+    assert ask(fleet) == ("1", token(1))
+
+    expected = toy.weights(1) | {toy.Q: toy.weights(2)[toy.Q]}
+    for step, (weights, partial) in enumerate([({toy.Q: expected[toy.Q]}, True), (expected, False)], 2):
+        hatchery.open.clear()
+        kill(fleet.members()[0].place.server_pid)
+        until(lambda: not fleet.servers)
+        with ThreadPoolExecutor(1) as pool:
+            receipt = pool.submit(fleet.publish, weights, step, partial)
+            hatchery.open.set()
+            assert receipt.result().version == str(step)
+        assert ask(fleet) == (str(step), toy.token(expected))
 
 
-@pytest.mark.parametrize("channel", CHANNELS)
-def test_the_rest_go_on_without_a_server_that_dies_after_its_status(fleet, channel):
-    (*rest, victim), publisher = fleet(channel, min_servers=2)
-    publisher.servers.reverse()
-    publisher.servers[0].after["/weight_manifest"] = victim.stop
-    assert list(publisher.publish(big(1), "1").failed) == [victim.url]
-    assert_serve(rest, big(1), "1")
+def test_a_node_dies_and_its_server_moves_to_another(start, cluster, loopback):
+    node = add_node(cluster, loopback, resources={"seat": 1})
+    fleet = start(2, resources={"seat": 1})
+    fleet.publish(toy.weights(1), 1)
+    kept, lost = sorted((member.place for member in fleet.members()), key=lambda place: place.node == node.node_id)
+    assert (kept.node, lost.node) == (cluster.head_node.node_id, node.node_id)
+
+    cluster.remove_node(node, allow_graceful=False)
+    assert {ask(fleet) for _ in range(4)} == {("1", token(1))}
+    until(lambda: urls(fleet) == [kept.url])
+    fleet.publish(toy.weights(2), 2)
+    assert states(fleet) == ["serving", "starting"]
+
+    spare = add_node(cluster, loopback, resources={"seat": 1})
+    replaced(fleet, lost.url)
+    assert {member.place.node for member in fleet.members()} == {spare.node_id, kept.node}
+    assert_serves(fleet, 2, "2", toy.weights(2))
 
 
-@pytest.mark.parametrize("fault", ["stop", "freeze"])
-def test_a_server_that_fails_after_its_vote_is_reported(fleet, fault):
-    (victim, *rest), publisher = fleet(fault=fault)
-    publisher.servers[0].after["/publish_weights"] = getattr(victim, fault)
-    receipt = publisher.publish(big(1), "1")
-    assert list(receipt.failed) == [victim.url]
-    assert_serve(rest, big(1), "1")
-    if fault == "freeze":
-        victim.thaw()
-        assert publisher.level(big(1)).behind == {}
-        assert_serve([victim], big(1), "1")
+def test_a_frozen_server_is_restarted_and_its_request_goes_elsewhere(start, hatchery):
+    fleet = start(2, silence=10)
+    fleet.publish(toy.weights(1), 1)
+    frozen = urls(fleet)[0]
+    hatchery.servers[frozen].freeze()
+    assert [each.token_ids for each in fleet.generate([[1], [2]])] == [[token(1)]] * 2
+    replaced(fleet, frozen)
+    assert "did not answer for 10 seconds" in fleet.members()[0].error
+    assert_serves(fleet, 2, "1", toy.weights(1))
 
 
-@pytest.mark.parametrize("fault", ["stop", "freeze"])
-def test_a_server_that_fails_after_its_commit_shows_in_status(fleet, fault):
-    (victim, *rest), publisher = fleet(fault=fault)
-    publisher.servers[0].after["/commit_weight_update"] = getattr(victim, fault)
-    assert publisher.publish(big(1), "1").failed == {}
-    lost, *found = publisher.statuses().values()
-    assert isinstance(lost, LiveWeightsError) and victim.url in str(lost)
-    assert [status.version for status in found] == ["1", "1"]
-    assert_serve(rest, big(1), "1")
+def test_max_lag_passes_over_a_server_that_is_behind(start, hatchery, tmp_path):
+    # The store is empty, so the server that misses an update stays behind.
+    fleet = start(2, store=tmp_path)
+    fleet.publish(toy.weights(1), 1)
+    late, prompt = (hatchery.servers[url] for url in urls(fleet))
+    for step in (2, 3):
+        with fleet._turn():  # Or the fleet would abort the transaction that keeps it busy.
+            late.post("/begin_weight_update").raise_for_status()
+            assert list(fleet.publish(toy.weights(step), step).failed) == [late.url]
+        until(lambda: late.status()["transaction"] is None)
+    assert [member.lag for member in fleet.members()] == [2, 0]
+    for max_lag, steps in [(None, {1, 3}), (2, {1, 3}), (1, {3}), (0, {3})]:
+        assert {ask(fleet, max_lag=max_lag) for _ in range(4)} == {(str(step), token(step)) for step in steps}
+
+    hatchery.open.clear()
+    prompt.stop()
+    assert ask(fleet) == ("1", token(1))
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(ask, fleet, max_lag=0)
+        Store(tmp_path).publish(toy.weights(3), 3)
+        assert reply.result() == ("3", token(3))
+    assert urls(fleet) == [late.url]
 
 
-@pytest.mark.parametrize("keeps_copy", [False, True])
-def test_a_server_that_loses_its_vote_is_brought_level_or_reported(fleet, keeps_copy):
-    (victim, *rest), publisher = fleet(delta=keeps_copy)
-    publisher.servers[0].before["/commit_weight_update"] = lambda: victim.post("/abort_weight_update")
-    receipt = publisher.publish(big(1), "1")
-    assert (receipt.caught_up, list(receipt.failed)) == (([victim.url], []) if keeps_copy else ([], [victim.url]))
-    assert_serve([victim], *((big(1), "1") if keeps_copy else (big(0), "default")))
-    assert_serve(rest, big(1), "1")
+def test_a_server_that_misses_an_update_catches_up_before_a_partial_one(start, hatchery):
+    fleet, change = start(2), {toy.NORM: toy.weights(2)[toy.NORM]}
+    fleet.publish(toy.weights(3), 0)
+    late = hatchery.servers[urls(fleet)[0]]
+    with fleet._turn():
+        late.post("/begin_weight_update").raise_for_status()
+        assert list(fleet.publish(toy.weights(1), 1).failed) == [late.url]
+        assert fleet.publish(change, 2, partial=True).failed == {}
+    assert_serves(fleet, 2, "2", toy.weights(1) | change)
 
 
-def test_a_vote_that_never_heard_the_decision_does_not_block_the_next_update(fleet):
-    servers, publisher = fleet()
+def test_a_server_that_a_failed_update_leaves_astray_is_brought_back(start):
+    fleet = start(2)
+    fleet.publish(toy.weights(1), 1)
 
-    def lose():
-        raise ServerUnavailable("Lost on the way.", "timeout")
+    def spoil_the_rollback(tried):
+        with Publisher(tried) as other:
+            other.publish(toy.weights(3), 3)
+        return False
 
-    publisher.servers[0].before["/commit_weight_update"] = lose
-    assert list(publisher.publish(big(1), "1").failed) == [servers[0].url]
-    assert servers[0].status()["transaction"]["phase"] == "voted"
-    assert publisher.publish(big(0), "2").failed == {}
-    assert_serve(servers, big(0), "2")
+    with pytest.raises(UpdateRefused, match="failed its check"):
+        fleet.publish(toy.weights(2), 2, rolling=Rolling(check=spoil_the_rollback))
+    until(lambda: {status.version for status in fleet.statuses().values()} == {"1"})
+    assert_serves(fleet, 2, "1", toy.weights(1))
 
 
-@pytest.mark.parametrize(
-    ("channel", "point", "stands", "committed", "aborted"),
-    [
-        *((channel, "staging", False, 0, None) for channel in CHANNELS),
-        ("shm", "voted", False, 0, 3),
-        ("shm", "committing", True, 2, 0),
-        ("shm", "committed", True, 0, 0),
-        ("shm", "checking", False, 0, 2),
-        ("shm", "checked", True, 1, 0),
-    ],
-)
-def test_a_new_publisher_levels_what_a_killed_one_left(fleet, nursery, channel, point, stands, committed, aborted):
-    servers, successor = fleet(channel)
-    doomed = nursery.fork("publisher", urls=[s.url for s in servers], point=point, transport=CHANNELS[channel][0])
-    until(lambda: doomed.process.status() == psutil.STATUS_STOPPED)
-    doomed.stop()
-    leveling = successor.level()
-    assert (leveling.version, leveling.behind) == ("1" if stands else "default", {})
-    assert len(leveling.committed) == committed and aborted in (None, len(leveling.aborted))
-    assert_serve(servers, big(int(stands)), leveling.version)
-    assert successor.publish(big(1), "2").failed == {}
+def test_servers_end_with_the_process_that_made_their_fleet(cluster, loopback, hatchery):
+    code = f"""
+from liveweights.fleet import Fleet
+from tests.fleet.launch import Toy
+fleet = Fleet({hatchery.path!r}, address={cluster.address!r}, resources=dict(room=1), launch=Toy)
+print("Serving.", flush=True)
+input()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with loopback.applied():
+        owner = subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True, **pipes)
+    with owner:
+        assert "Serving.\n" in owner.stdout
+        (server,) = hatchery.servers.values()
+        owner.kill()
+    until(lambda: not server.alive and ray.available_resources().get("room") == 4)
+
+
+def test_a_server_that_cannot_start_is_reported_and_not_tried_for_ever(start, hatchery):
+    hatchery.broken = True
+    with pytest.raises(ServerUnavailable, match="The toy is broken"):
+        start(2)
+    until(lambda: ray.available_resources().get("room") == 4)
+
+    hatchery.broken = False
+    fleet = start(1)
+    fleet.publish(toy.weights(1), 1)
+    hatchery.broken = True
+    kill(fleet.members()[0].place.server_pid)
+    with pytest.raises(ServerUnavailable, match=r"\(failed\) The toy is broken"):
+        ask(fleet)
+    until(lambda: ray.available_resources().get("room") == 4)
+
+    hatchery.broken = False
+    fleet.scale(1)
+    assert_serves(fleet, 1, "1", toy.weights(1))
+
+
+def test_a_server_that_ray_cannot_place_is_reported_at_the_deadline(start):
+    with pytest.raises(ServerUnavailable, match="no room"):
+        start(1, resources={"unicorn": 1}, timeout=1.0)
+    until(lambda: all(group["state"] == "REMOVED" for group in ray.util.placement_group_table().values()))
+
+
+def test_a_request_that_kills_servers_is_given_up(start, hatchery):
+    fleet = start(1)
+
+    def fatal(request):
+        hatchery.servers[f"http://{request.url.netloc.decode()}"].stop()
+        raise httpx.ReadError("The connection was reset.")
+
+    fleet._router._http.event_hooks["request"].append(fatal)
+    with pytest.raises(ServerUnavailable, match="3 servers died with this request"):
+        ask(fleet)
+    assert len(hatchery.servers) >= 3

@@ -1,60 +1,92 @@
-"""Weights for the fleet's tests, and ways to act at a chosen point of an update."""
+"""The test's end of `launch.Toy`, and what the tests ask of a fleet."""
 
+import contextlib
 import functools
+import json
+import select
+import socketserver
+import threading
 
-import torch
+import httpx
 
-from liveweights.trainer.client import Server
-from tests import toy
+from tests import toy, waiting
 
-HIDDEN = 1536
-"""Makes a model of 29 MB: more than a ring holds, so a server that stops reading stops the stream."""
+until = functools.partial(waiting.until, seconds=240)
+
+
+class Hatchery(socketserver.ThreadingUnixStreamServer):
+    """No server starts while `open` is clear, and each start fails while `broken` is true."""
+
+    daemon_threads = True
+
+    def __init__(self, path, nursery):
+        super().__init__(path, None)
+        self.path, self.open, self.broken, self.arguments = path, threading.Event(), False, {"timeout": 120.0}
+        self.servers = {}
+        self._nursery, self._lock = nursery, threading.Lock()
+        self.open.set()
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    def finish_request(self, request, client_address):
+        self.open.wait()
+        if self.broken:
+            return
+        with self._lock:
+            server = self._nursery.fork("servers", **self.arguments)
+        with server, contextlib.suppress(ConnectionError):
+            self.servers[server.url] = server
+            request.sendall(json.dumps([server.pid, server.url]).encode() + b"\n")
+            while server.alive and not select.select([request], [], [], 0.05)[0]:
+                pass
+
+    def close(self):
+        self.broken = True
+        self.open.set()
+        self.shutdown()
+        self.server_close()
+
+
+def add_node(cluster, loopback, tries=5, **options):
+    """It has no CPUs, for which Ray would start idle workers."""
+    try:
+        with loopback.applied():
+            return cluster.add_node(num_cpus=0, include_dashboard=False, **options)
+    except Exception as error:
+        # Ray gives its own processes a fixed time to start, which a loaded machine can miss.
+        if tries == 1 or "timed out" not in str(error).lower():
+            raise
+        return add_node(cluster, loopback, tries - 1, **options)
 
 
 @functools.cache
-def big(seed):
-    return toy.weights(seed, HIDDEN)
+def token(seed):
+    return toy.token(toy.weights(seed))
 
 
-def stepped(weights, seed, share=0.01):
-    """As after an optimizer step: a few values move by one unit in the last place."""
-    generator = torch.Generator().manual_seed(seed)
-    return {
-        name: (tensor.view(torch.int16) + (torch.rand(tensor.shape, generator=generator) < share)).view(tensor.dtype)
-        for name, tensor in weights.items()
-    }
+def urls(fleet):
+    return [server.url for server in fleet.servers]
 
 
-def nbytes(weights):
-    return sum(tensor.nbytes for tensor in weights.values())
+def states(fleet):
+    return sorted(member.state for member in fleet.members())
 
 
-def interrupted(weights, act):
-    """The weights as pairs, with a call to `act` once the first frame has gone."""
-    for index, pair in enumerate(weights.items()):
-        if index == 2:
-            act()
-        yield pair
+def replaced(fleet, *old):
+    """Wait until the servers at these URLs are gone, and every member serves the newest version."""
+    until(lambda: all(each.lag == 0 and each.place.url not in old for each in fleet.members()))
 
 
-def assert_serve(servers, weights, version):
-    """By what they generate, and by what they say."""
-    token = toy.token(weights)
-    for server in servers:
-        assert server.token() == token
-        assert server.status()["version"] == version
+def ask(fleet, tokens=1, **options):
+    """The label and the token of one completion."""
+    (completion,) = fleet.generate([[1]], max_new_tokens=tokens, **options)
+    assert len(completion.token_ids) == tokens
+    return completion.versions[-1], completion.token_ids[-1]
 
 
-class Watched(Server):
-    """Runs a hook, once, before or after a call to a path, and lists the paths that were called."""
-
-    def __init__(self, url):
-        super().__init__(url)
-        self.before, self.after, self.paths = {}, {}, []
-
-    def call(self, path, body, reply, timeout=None):
-        self.paths.append(path)
-        self.before.pop(path, bool)()
-        answer = super().call(path, body, reply, timeout)
-        self.after.pop(path, bool)()
-        return answer
+def assert_serves(fleet, size, label, weights):
+    """By each server's status, its memory and what it generates."""
+    assert [status.version for status in fleet.statuses().values()] == [label] * size
+    assert fleet.verify(weights) == []
+    for url in urls(fleet):
+        reply = httpx.post(f"{url}/generate", json={"input_ids": [1]}, timeout=120, trust_env=False, verify=False)
+        assert reply.json()["output_ids"] == [toy.token(weights)]

@@ -9,17 +9,17 @@ import pytest
 import torch
 import torch.multiprocessing
 
-from liveweights.core import loading
 from liveweights.core.digest import Job, scan, scan_with_torch
-from liveweights.core.model import all_storages
-from liveweights.core.tasks import Tasks
 from liveweights.core.tensors import Piece, as_bytes
 from liveweights.errors import UpdateRefused
 from liveweights.transport import tensor
+from liveweights.worker import loading
+from liveweights.worker.model import all_storages
+from liveweights.worker.tasks import Tasks
 from tests import toy
 from tests.core.test_digest import FLOATS, random_bits, stage_cut
-from tests.core.test_staging import Requantized, changed, patches
-from tests.core.world import World, digest_of_checkpoint, pieces
+from tests.worker.test_staging import Requantized, changed, patches
+from tests.worker.world import World, digest_of_checkpoint, pieces
 
 A, B, C = (toy.weights(seed) for seed in range(3))
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")]

@@ -1,214 +1,143 @@
-"""Whatever goes wrong on one of three ranks, all get the same answer and can go on."""
+"""A server or the publisher dies or freezes at each point of an update."""
 
-import os
-import time
-from unittest import mock
-
+import psutil
 import pytest
-import torch
-import torch.distributed as dist
 
-from liveweights.errors import Conflict
-from liveweights.trainer import shards
-from liveweights.trainer.gather import gather
-from liveweights.trainer.survey import Replicated
-from tests.trainer.ranks import Ranks
+from liveweights import LiveWeightsError, ServerUnavailable, Status
+from tests.trainer.tools import HIDDEN, assert_serve, big, interrupted
+from tests.waiting import until
 
-WHOLE = {str(index): torch.arange(2.0 * index).view(index, 2) for index in range(1, 5)}  # Some shards are empty.
+PATIENCE = 5.0
+"""A freeze costs this much, and a sound server on a loaded machine must answer within it."""
+# The servers' own timeout is far longer, so a test that waited for that would fail.
+pytestmark = pytest.mark.timeout(110, func_only=True)
 
-
-@pytest.fixture(scope="module")
-def ranks():
-    with Ranks(3) as ranks:
-        yield ranks
+CHANNELS = {"shm": ("auto", None), "relay": ("auto", "b"), "broadcast": ("broadcast", None)}
 
 
-def sharded():
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+@pytest.fixture
+def fleet(start, connect):
+    def fleet(channel="shm", fault="stop", **options):
+        transport, node = CHANNELS[channel]
+        servers = start(3, hidden=HIDDEN, node=node)
+        patience = PATIENCE if fault == "freeze" else 60
+        return servers, connect(servers, transport=transport, patience=patience, **{"delta": False} | options)
 
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    weights = {name: distribute_tensor(tensor, mesh, [Shard(0)]) for name, tensor in WHOLE.items()}
-    dist.barrier()
-    return weights | {"tied": weights["1"]}
-
-
-def read_all(_, tensors):
-    return {name: tensor.tolist() for name, tensor in tensors}
+    return fleet
 
 
-def attempt(weights, deliver=read_all, **options):
-    try:
-        return gather(weights, deliver, **options)
-    except BaseException as error:
-        return type(error).__name__, getattr(error, "kind", None), str(error)
+def assert_idle(servers):
+    until(lambda: not any(server.status()["transaction"] for server in servers))
 
 
-def assert_sound():
-    assert attempt(sharded(), timeout=60) == read_all(None, WHOLE.items())
+@pytest.mark.parametrize("channel", CHANNELS)
+def test_a_server_killed_while_staging_is_named_and_none_commits(fleet, channel):
+    (victim, *rest), publisher = fleet(channel)
+    with pytest.raises(ServerUnavailable, match=f"1 of 3 servers failed.*\n.*{victim.url}"):
+        publisher.publish(interrupted(big(1), victim.stop), "1")
+    assert_idle(rest)
+    assert_serve(rest, big(0), "default")
+    assert [isinstance(status, Status) for status in publisher.statuses().values()] == [False, True, True]
+    del publisher.servers[0]
+    publisher.publish(big(1), "1")
+    assert_serve(rest, big(1), "1")
 
 
-class Unpicklable(Exception):
-    def __init__(self, first, second):
-        super().__init__(f"{first} {second}")
+def test_a_server_frozen_while_staging_is_named_and_none_commits(fleet):
+    (victim, *rest), publisher = fleet(fault="freeze")
+    with pytest.raises(ServerUnavailable, match=f"1 of 3 servers failed.*\n.*{victim.url}"):
+        publisher.publish(interrupted(big(1), victim.freeze), "1")
+    assert_serve(rest, big(0), "default")
+    victim.thaw()
+    assert_idle([victim, *rest])
+    assert_serve([victim], big(0), "default")
 
 
-ENDINGS = {
-    "returns": (lambda: "done", "done"),
-    "ours": (mock.Mock(side_effect=Conflict("busy", "open")), ("Conflict", "open", "busy")),
-    "theirs": (mock.Mock(side_effect=OSError("full")), ("OSError", None, "full")),
-    "odd error": (
-        mock.Mock(side_effect=Unpicklable(1, 2)),
-        ("LiveWeightsError", "internal", "raised Unpicklable: 1 2"),
-    ),
-    "odd result": (lambda: lambda: None, ("LiveWeightsError", "internal", "cannot be sent")),
-    "huge result": (lambda: bytes(9 << 20), ("LiveWeightsError", "internal", "the limit is")),
-}
+@pytest.mark.parametrize(
+    ("channel", "fault"), [*((channel, "stop") for channel in CHANNELS), ("relay", "freeze"), ("broadcast", "freeze")]
+)
+def test_the_rest_go_on_without_a_server_that_fails_while_staging(fleet, channel, fault):
+    """On another node the victim is the relay."""
+    (victim, *rest), publisher = fleet(channel, fault, min_servers=2)
+    receipt = publisher.publish(interrupted(big(1), getattr(victim, fault)), "1")
+    assert list(receipt.failed) == [victim.url]
+    assert_serve(rest, big(1), "1")
 
 
-def deliver_ends(ending, after):
-    def deliver(_, tensors):
-        for _ in range(after):
-            next(tensors, None)
-        return ENDINGS[ending][0]()
-
-    results = [attempt(weights, deliver) for weights in (sharded(), Replicated(torch.nn.Linear(2, 2)))]
-    assert_sound()
-    return results
+@pytest.mark.parametrize("channel", CHANNELS)
+def test_the_rest_go_on_without_a_server_that_dies_after_its_status(fleet, channel):
+    (*rest, victim), publisher = fleet(channel, min_servers=2)
+    publisher.servers.reverse()
+    publisher.servers[0].after["/weight_manifest"] = victim.stop
+    assert list(publisher.publish(big(1), "1").failed) == [victim.url]
+    assert_serve(rest, big(1), "1")
 
 
-def assert_all(results, expected):
-    assert all(result == results[0] for result in results)
-    assert results[0][:2] == expected[:2] and expected[2] in results[0][2]
+@pytest.mark.parametrize("fault", ["stop", "freeze"])
+def test_a_server_that_fails_after_its_vote_is_reported(fleet, fault):
+    (victim, *rest), publisher = fleet(fault=fault)
+    publisher.servers[0].after["/publish_weights"] = getattr(victim, fault)
+    receipt = publisher.publish(big(1), "1")
+    assert list(receipt.failed) == [victim.url]
+    assert_serve(rest, big(1), "1")
+    if fault == "freeze":
+        victim.thaw()
+        assert publisher.level(big(1)).behind == {}
+        assert_serve([victim], big(1), "1")
 
 
-@pytest.mark.parametrize("after", [0, 2, 4, 5])
-@pytest.mark.parametrize("ending", ENDINGS)
-def test_deliver_ends_at_any_point(ranks, ending, after):
-    assert_all([result for results in ranks.run(deliver_ends, ending, after) for result in results], ENDINGS[ending][1])
+@pytest.mark.parametrize("fault", ["stop", "freeze"])
+def test_a_server_that_fails_after_its_commit_shows_in_status(fleet, fault):
+    (victim, *rest), publisher = fleet(fault=fault)
+    publisher.servers[0].after["/commit_weight_update"] = getattr(victim, fault)
+    assert publisher.publish(big(1), "1").failed == {}
+    lost, *found = publisher.statuses().values()
+    assert isinstance(lost, LiveWeightsError) and victim.url in str(lost)
+    assert [status.version for status in found] == ["1", "1"]
+    assert_serve(rest, big(1), "1")
 
 
-def naming_fails(culprit, how):
-    weights, mine = sharded(), dist.get_rank() == culprit
-    time.sleep(0.3 * (not mine))  # The error is there before the others are.
-    options = {"raises": {"rename": {}.__getitem__}, "differs": {"keep": lambda name: name != "2"}}[how]
-    result = attempt(weights, lambda *_: "delivered", **options if mine else {})
-    assert_sound()
-    return result
+@pytest.mark.parametrize("keeps_copy", [False, True])
+def test_a_server_that_loses_its_vote_is_brought_level_or_reported(fleet, keeps_copy):
+    (victim, *rest), publisher = fleet(delta=keeps_copy)
+    publisher.servers[0].before["/commit_weight_update"] = lambda: victim.post("/abort_weight_update")
+    receipt = publisher.publish(big(1), "1")
+    assert (receipt.caught_up, list(receipt.failed)) == (([victim.url], []) if keeps_copy else ([], [victim.url]))
+    assert_serve([victim], *((big(1), "1") if keeps_copy else (big(0), "default")))
+    assert_serve(rest, big(1), "1")
 
 
-@pytest.mark.parametrize("culprit", [0, 2])
-def test_naming_fails_on_one_rank(ranks, culprit):
-    assert_all(ranks.run(naming_fails, culprit, "raises"), ("KeyError", None, "'1'"))
-    assert_all(ranks.run(naming_fails, culprit, "differs"), ("UpdateRefused", "sharding", "ranks differ"))
+def test_a_vote_that_never_heard_the_decision_does_not_block_the_next_update(fleet):
+    servers, publisher = fleet()
+
+    def lose():
+        raise ServerUnavailable("Lost on the way.", "timeout")
+
+    publisher.servers[0].before["/commit_weight_update"] = lose
+    assert list(publisher.publish(big(1), "1").failed) == [servers[0].url]
+    assert servers[0].status()["transaction"]["phase"] == "voted"
+    assert publisher.publish(big(0), "2").failed == {}
+    assert_serve(servers, big(0), "2")
 
 
-def read_fails(name, error, before=False):
-    """Rank 1 fails just after, or just before, the collective for one tensor."""
-    weights, concatenate, errors = sharded(), shards._concatenate, []
-
-    def failing(local, share, spec, *rest):
-        hit = dist.get_rank() == 1 and spec.shape == WHOLE[name].shape
-        whole = None if hit and before else concatenate(local, share, spec, *rest)
-        if hit:
-            raise error
-        return whole
-
-    def deliver(_, tensors):
-        for _ in range(7):
-            try:
-                next(tensors)
-            except Exception as seen:
-                errors.append(seen)
-        return "swallowed"
-
-    with mock.patch.object(shards, "_concatenate", failing):
-        result = attempt(weights, deliver, timeout=3 if before else 60)
-    assert (dist.get_rank() > 0 or errors) and not any(isinstance(seen, StopIteration) for seen in errors)
-    if not before:
-        assert_sound()
-    return result
-
-
-@pytest.mark.parametrize("name", ["2", "4"])
-def test_the_stream_never_ends_cleanly_after_another_rank_failed(ranks, name):
-    assert_all(ranks.run(read_fails, name, MemoryError("none left")), ("MemoryError", None, "none left"))
-
-
-def test_an_interrupt_reaches_the_others_as_an_error(ranks):
-    first, second, third = ranks.run(read_fails, "2", KeyboardInterrupt())
-    assert second[0] == "KeyboardInterrupt"
-    assert_all([first, third], ("LiveWeightsError", "ranks", "rank 1 was stopped by KeyboardInterrupt"))
-
-
-def absent(culprit):
-    weights = sharded()
-    result = None if dist.get_rank() == culprit else attempt(weights, timeout=1.5)
-    assert_sound()
-    return result
-
-
-@pytest.mark.parametrize("culprit", [0, 1])
-def test_a_rank_never_calls_and_the_next_call_works(ranks, culprit):
-    results = [result for result in ranks.run(absent, culprit) if result]
-    assert_all(results, ("LiveWeightsError", "ranks", f"for trainer rank {culprit},"))
-
-
-def deliver_stalls():
-    result = attempt(sharded(), lambda _, tensors: (next(tensors), time.sleep(3), list(tensors)), timeout=1.5)
-    assert_sound()
-    return result
-
-
-def test_a_stalled_delivery_runs_out_of_time_everywhere(ranks):
-    assert_all(ranks.run(deliver_stalls), ("LiveWeightsError", "ranks", "for trainer rank 0,"))
-
-
-def alone():
-    if dist.get_rank() == 1:
-        model = torch.nn.Linear(2, 2)
-        return [list(attempt(weights, timeout=1)) for weights in (model, model.state_dict())]
-
-
-def test_plain_weights_need_no_other_rank(ranks):
-    assert ranks.run(alone) == [None, [["weight", "bias"]] * 2, None]
-
-
-def keys_left():
-    counts = []
-    for _ in range(2):
-        for _ in range(5):
-            assert_sound()
-        dist.barrier()
-        counts.append(sum("liveweights" in key for key in dist.distributed_c10d._get_default_store().list_keys()))
-    return counts
-
-
-def test_the_store_does_not_grow(ranks):
-    first, second = ranks.run(keys_left)[0]
-    assert 0 < second <= first
-
-
-def dies(culprit):
-    weights = sharded()
-    options = {"keep": lambda _: os._exit(1)} if dist.get_rank() == culprit else {}
-    return attempt(weights, timeout=3, **options)
-
-
-@pytest.mark.parametrize(("culprit", "message"), [(0, "hosts it has died"), (1, "for trainer rank 1,")])
-def test_a_rank_dies(culprit, message):
-    with Ranks() as ranks:
-        results = ranks.run(dies, culprit)
-    assert results.pop(culprit) == "died"
-    assert_all(results, ("LiveWeightsError", "ranks", message))
-
-
-def fails_before_the_collective():
-    start = time.monotonic()
-    result = read_fails("2", MemoryError("none left"), before=True)
-    assert time.monotonic() - start < 80, "waited for the process group's own timeout"
-    return result
-
-
-def test_a_rank_fails_between_a_vote_and_its_collective():
-    with Ranks() as ranks:
-        assert_all(ranks.run(fails_before_the_collective), ("MemoryError", None, "none left"))
+@pytest.mark.parametrize(
+    ("channel", "point", "stands", "committed", "aborted"),
+    [
+        *((channel, "staging", False, 0, None) for channel in CHANNELS),
+        ("shm", "voted", False, 0, 3),
+        ("shm", "committing", True, 2, 0),
+        ("shm", "committed", True, 0, 0),
+        ("shm", "checking", False, 0, 2),
+        ("shm", "checked", True, 1, 0),
+    ],
+)
+def test_a_new_publisher_levels_what_a_killed_one_left(fleet, nursery, channel, point, stands, committed, aborted):
+    servers, successor = fleet(channel)
+    doomed = nursery.fork("publisher", urls=[s.url for s in servers], point=point, transport=CHANNELS[channel][0])
+    until(lambda: doomed.process.status() == psutil.STATUS_STOPPED)
+    doomed.stop()
+    leveling = successor.level()
+    assert (leveling.version, leveling.behind) == ("1" if stands else "default", {})
+    assert len(leveling.committed) == committed and aborted in (None, len(leveling.aborted))
+    assert_serve(servers, big(int(stands)), leveling.version)
+    assert successor.publish(big(1), "2").failed == {}

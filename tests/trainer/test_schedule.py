@@ -4,10 +4,10 @@ from transformers import Trainer, TrainingArguments
 
 from liveweights.adapters.callback import PublishCallback
 from liveweights.errors import ServerUnavailable
-from liveweights.trainer.gather import gather
+from liveweights.gather.gather import gather
 from liveweights.trainer.schedule import Schedule
+from tests.gather.wrappers import TOKENS, assert_same, collect, gathered, saved, with_lora
 from tests.models import make_model
-from tests.trainer.wrappers import TOKENS, assert_same, collect, gathered, saved, with_lora
 
 
 class Recorder:

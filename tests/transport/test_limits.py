@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from liveweights import Publisher
+from liveweights.control.routes import MAX_BODY_BYTES
 from liveweights.core.manifest import MAX_AXES, Manifest
 from liveweights.core.tensors import Spec
 from liveweights.errors import UpdateRefused
 from liveweights.protocol import MAX_GROUPS, MAX_LABEL, MAX_NAME, MAX_PATH, MAX_TENSORS
-from liveweights.server.routes import MAX_BODY_BYTES
 from liveweights.transport.frames import MAX_ENTRIES, MAX_HEADER_BYTES, Entry, Header
 from liveweights.transport.ring import SLOT_BYTES, Ring, RingSender
 from tests import toy

@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from liveweights.gather.survey import Replicated
 from liveweights.trainer.schedule import Publishes, Schedule
-from liveweights.trainer.survey import Replicated
 
 
 class PublishCallback(TrainerCallback):

@@ -13,8 +13,8 @@ from liveweights.adapters.process import ServerProcess
 from liveweights.adapters.sampler import Sampler
 from liveweights.core.tensors import Spec
 from liveweights.errors import Conflict, ServerUnavailable
+from liveweights.gather.gather import Stream, Weights, gather
 from liveweights.protocol import InFlight, Receipt
-from liveweights.trainer.gather import Stream, Weights, gather
 from liveweights.trainer.manifests import admit
 from liveweights.trainer.publisher import Publisher
 

@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 import msgspec
 
-from liveweights.errors import LiveWeightsError, ServerUnavailable, UpdateRefused
+from liveweights.errors import Kind, LiveWeightsError, ServerUnavailable, UpdateRefused
 
 Prompt = str | Sequence[int]
 
@@ -67,7 +67,7 @@ def decoded(response: httpx.Response) -> Any:
     """The JSON of a reply from one of SGLang's own routes, or its error as one of ours."""
     where = response.request.url.copy_with(userinfo=b"")
     if response.status_code in (401, 403):
-        raise ServerUnavailable(f"{where} rejects the key. Generation wants the server's --api-key.", "key")
+        raise ServerUnavailable(f"{where} rejects the key. Generation wants the server's --api-key.", Kind.KEY)
     try:
         reply = msgspec.json.decode(response.content)
     except msgspec.DecodeError:

@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from liveweights.adapters.completion import Completion, Prompt, decoded, in_shares
-from liveweights.errors import ServerUnavailable
+from liveweights.errors import Kind, ServerUnavailable
 from liveweights.trainer.client import LIMITS, Server, deadlines
 from liveweights.trainer.publisher import Publisher
 
@@ -85,11 +85,13 @@ class Sampler:
         try:
             yield
         except (httpx.ReadTimeout, httpx.WriteTimeout):
-            raise ServerUnavailable(f"{server.url} did not answer in {server.timeout:g} seconds.", "timeout") from None
+            raise ServerUnavailable(
+                f"{server.url} did not answer in {server.timeout:g} seconds.", Kind.TIMEOUT
+            ) from None
         except httpx.HTTPError as error:
             failures.append(f"Cannot reach {server.url}: {error!r}")
         except ServerUnavailable as error:
-            if error.kind == "key":
+            if error.kind == Kind.KEY:
                 raise
             failures.append(str(error))
         finally:

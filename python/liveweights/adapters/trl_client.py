@@ -13,9 +13,9 @@ import torch
 from liveweights.adapters.completion import Completion, Prompt, completions, generate_request, logprob
 from liveweights.adapters.sampler import Sampler, Servers
 from liveweights.core.tensors import Spec, dtype_name, parse_dtype
-from liveweights.errors import LiveWeightsError, ServerUnavailable, UpdateRefused, some
+from liveweights.errors import Kind, LiveWeightsError, ServerUnavailable, UpdateRefused, some
+from liveweights.gather.gather import Weights
 from liveweights.protocol import Receipt, Status
-from liveweights.trainer.gather import Weights
 
 # vLLM's names for sampling parameters, where SGLang has others.
 _PARAMETERS = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
@@ -48,7 +48,7 @@ class Client:
                 self.publisher.status()
                 return
             except ServerUnavailable as error:
-                if error.kind == "key" or time.monotonic() >= deadline:
+                if error.kind == Kind.KEY or time.monotonic() >= deadline:
                     raise
             time.sleep(min(retry_interval, max(0.0, deadline - time.monotonic())))
 
@@ -250,7 +250,7 @@ def _sampling(
 
 def _output(found: Sequence[Completion], n: int, top: int | None) -> dict[str, Any]:
     if any(completion.finish_reason == "abort" for completion in found):
-        raise ServerUnavailable("The server aborted a request, and TRL would train on its fragment.", "aborted")
+        raise ServerUnavailable("The server aborted a request, and TRL would train on its fragment.", Kind.ABORTED)
     ranked = [completion.ranked() for completion in found]
     return {
         "prompt_ids": [completion.prompt_ids for completion in found[::n]],

@@ -5,7 +5,7 @@ import functools
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
 
 from liveweights.adapters.completion import completions, generate_request
-from liveweights.errors import ServerUnavailable, UpdateRefused
+from liveweights.errors import Kind, ServerUnavailable, UpdateRefused
 
 # As TRL's own loop, which thereby outlasts a server's restart.
 _ATTEMPTS = 30
@@ -30,7 +30,7 @@ class RolloutLoop(AsyncRolloutLoop):
             if found.finish_reason != "abort":
                 break
         else:
-            raise ServerUnavailable(f"The server aborted a request {_ATTEMPTS} times.", "aborted")
+            raise ServerUnavailable(f"The server aborted a request {_ATTEMPTS} times.", Kind.ABORTED)
         tops = found.ranked() if self.num_sampler_logprobs else None
         return TurnRecord(prompt_ids, found.token_ids, found.logprobs, output_sampler_logprobs=tops)
 

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from liveweights.cli.options import DEFAULT_URL, Key, Urls, printable
-from liveweights.errors import LiveWeightsError, UpdateRefused
+from liveweights.errors import Kind, LiveWeightsError, UpdateRefused
 from liveweights.protocol import MAX_SECONDS, Status
 from liveweights.trainer.client import Server
 from liveweights.trainer.recovery import Version, prevailing
@@ -87,7 +87,7 @@ def _table(answers: Answers) -> Table:
         if isinstance(answer, Status):
             table.add_row(name, *map(_text, _cells(answer, fleet)))
         else:
-            table.add_row(name, _text("wrong key" if answer.kind == "key" else "no answer", "red"))
+            table.add_row(name, _text("wrong key" if answer.kind == Kind.KEY else "no answer", "red"))
     return table
 
 

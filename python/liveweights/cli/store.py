@@ -13,7 +13,7 @@ from rich.text import Text
 from typer.core import TyperGroup
 
 from liveweights.cli.options import printable
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused
 
 if TYPE_CHECKING:
     from liveweights.store import Store
@@ -112,7 +112,7 @@ def _open(location: str, storage_options: str) -> "Store":
     try:
         options = {**json.loads(storage_options)}
     except (ValueError, TypeError) as error:
-        raise UpdateRefused(f"--storage-options: expected a JSON object ({error}).", "store") from error
+        raise UpdateRefused(f"--storage-options: expected a JSON object ({error}).", Kind.STORE) from error
     return Store(location, options)
 
 
@@ -120,7 +120,7 @@ def _not_empty(location: str, storage_options: str) -> "Store":
     """A mistyped path must not pass for a store in good order."""
     store = _open(location, storage_options)
     if not store.versions():
-        raise UpdateRefused(f"{store} has no versions.", "store")
+        raise UpdateRefused(f"{store} has no versions.", Kind.STORE)
     return store
 
 

@@ -1,1 +1,1 @@
-"""Manifest, copy plan, staging, digests, deltas and memory state. Knows neither SGLang nor HTTP."""
+"""Tensors, manifests, digests, deltas and their kernels: values and functions, with no server state."""

@@ -21,7 +21,7 @@ from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from liveweights.core.kernels import Array, hash_change, seed_of
 from liveweights.core.simd import LANES, count_ones, differing
 from liveweights.core.tensors import Spec
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused
 
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 _HEADER = struct.Struct("<QQ")  # The bytes of the two frames of tokens.
@@ -56,7 +56,7 @@ def encode(base: torch.Tensor, new: torch.Tensor) -> bytes | None:
 def encode_and_hash(name: str, base: torch.Tensor, new: torch.Tensor) -> tuple[bytes | None, int]:
     """`encode`, and with a delta what the tensor's digest gains by it, which spares reading the tensor again."""
     if base.shape != new.shape or base.dtype != new.dtype:
-        raise UpdateRefused(f"A delta needs two tensors alike, got {Spec.of(base)} and {Spec.of(new)}.", "delta")
+        raise UpdateRefused(f"A delta needs two tensors alike, got {Spec.of(base)} and {Spec.of(new)}.", Kind.DELTA)
     old_bits, new_bits = _bits(base), _bits(new)
     # Past a quarter of the elements, coding and scattering cost more than they save. No integer fits a complex128.
     limit = base.numel() // 4 if base.dtype.itemsize in _UNSIGNED else 0
@@ -80,9 +80,9 @@ def decode(blob: bytes, spec: Spec) -> tuple[npt.NDArray[np.int64], Array]:
         return np.empty(0, np.int64), np.empty(0, step_dtype)
     body = memoryview(blob)[:-4]
     if len(body) < _HEADER.size or zlib.crc32(body) != int.from_bytes(blob[-4:], "little"):
-        raise UpdateRefused("The delta is damaged or cut short: it does not match its checksum.", "delta")
+        raise UpdateRefused("The delta is damaged or cut short: it does not match its checksum.", Kind.DELTA)
     if spec.dtype.itemsize not in _UNSIGNED:
-        raise UpdateRefused(f"A tensor of {spec.dtype} takes no delta; send it whole.", "delta")
+        raise UpdateRefused(f"A tensor of {spec.dtype} takes no delta; send it whole.", Kind.DELTA)
     gap_bytes, step_bytes = _HEADER.unpack_from(body)
     body = body[_HEADER.size :]
     gaps, steps = _tokens(body[:gap_bytes], spec), _tokens(body[gap_bytes:][:step_bytes], spec)
@@ -91,7 +91,7 @@ def decode(blob: bytes, spec: Spec) -> tuple[npt.NDArray[np.int64], Array]:
     low.view(np.uint8)[: rest.size] = rest
     indices, values = np.empty(gaps.size, np.int64), np.empty(gaps.size, step_dtype)
     if not _expand(gaps, steps, low, 8 * rest.size, spec.numel, indices, values):
-        raise UpdateRefused(f"The delta does not fit a tensor of {spec.numel} elements of {spec.dtype}.", "delta")
+        raise UpdateRefused(f"The delta does not fit a tensor of {spec.numel} elements of {spec.dtype}.", Kind.DELTA)
     return indices, values
 
 
@@ -113,10 +113,10 @@ def _tokens(frame: memoryview, spec: Spec) -> Array:
     try:
         # zstd takes as much memory as the frame claims, so the claim is checked first.
         if not 0 <= (count := zstandard.frame_content_size(frame)) <= spec.numel:
-            raise UpdateRefused(f"The delta claims {count} changes to a tensor of {spec.numel} elements.", "delta")
+            raise UpdateRefused(f"The delta claims {count} changes to a tensor of {spec.numel} elements.", Kind.DELTA)
         return np.frombuffer(_zstd.decompress(frame, allow_extra_data=False), np.uint8)
     except zstandard.ZstdError as error:
-        raise UpdateRefused(f"The delta is damaged: {error}.", "delta") from error
+        raise UpdateRefused(f"The delta is damaged: {error}.", Kind.DELTA) from error
 
 
 @_kernel

@@ -11,7 +11,7 @@ import torch
 import xxhash
 
 from liveweights.core.tensors import Spec, dtype_name, parse_dtype
-from liveweights.errors import UpdateRefused, some
+from liveweights.errors import Kind, UpdateRefused, some
 from liveweights.protocol import MAX_NAME, MAX_TENSORS, ManifestInfo
 
 logger = logging.getLogger(__name__)
@@ -74,26 +74,26 @@ class Manifest:
     def check(self, specs: Mapping[str, Spec]) -> None:
         """Refuse unknown names, other shapes, and dtypes that cannot be cast without changing their meaning."""
         if len(specs) > MAX_TENSORS:
-            raise UpdateRefused(f"{len(specs)} tensors are more than the limit of {MAX_TENSORS}.", "limit")
+            raise UpdateRefused(f"{len(specs)} tensors are more than the limit of {MAX_TENSORS}.", Kind.LIMIT)
         unknown = []
         for name, got in specs.items():
             if self.specs.get(name) == got:
                 continue
             if len(name) > MAX_NAME:
-                raise UpdateRefused(f"{name[:80]}...: a name has at most {MAX_NAME} characters.", "limit")
+                raise UpdateRefused(f"{name[:80]}...: a name has at most {MAX_NAME} characters.", Kind.LIMIT)
             if len(got.shape) > MAX_AXES:
-                raise UpdateRefused(f"{name}: a shape has at most {MAX_AXES} axes, got {len(got.shape)}.", "limit")
+                raise UpdateRefused(f"{name}: a shape has at most {MAX_AXES} axes, got {len(got.shape)}.", Kind.LIMIT)
             if (expected := self.spec(name)) is None:
                 if name not in self.ignored:
                     unknown.append(name)
             elif got.shape != expected.shape:
-                raise UpdateRefused(f"{name}: expected shape {expected.shape}, got {got.shape}.", "shape")
+                raise UpdateRefused(f"{name}: expected shape {expected.shape}, got {got.shape}.", Kind.SHAPE)
             elif got.dtype != expected.dtype and not (_is_plain_float(got) and _is_plain_float(expected)):
                 wanted, sent = dtype_name(expected.dtype), dtype_name(got.dtype)
-                raise UpdateRefused(f"{name}: expected dtype {wanted}, got {sent}.", "dtype")
+                raise UpdateRefused(f"{name}: expected dtype {wanted}, got {sent}.", Kind.DTYPE)
         if unknown:
             hints = [f"{name} (nearest: {self._nearest(name)})" for name in unknown[:3]]
-            self._object(f"Not in the model: {some([*hints, *unknown[3:]])}.", "name")
+            self._object(f"Not in the model: {some([*hints, *unknown[3:]])}.", Kind.NAME)
 
     def check_complete(self, names: Collection[str]) -> None:
         absent = self.required.difference(names)
@@ -101,7 +101,7 @@ class Manifest:
             self._object(
                 f"{len(missing)} of {len(self.required)} tensors are missing: {some(sorted(missing))}. "
                 "Send them all, or say that the update is partial.",
-                "incomplete",
+                Kind.INCOMPLETE,
             )
 
     def _object(self, message: str, kind: str) -> None:

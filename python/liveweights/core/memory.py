@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from liveweights.errors import Conflict, UpdateRefused, some
+from liveweights.errors import Conflict, Kind, UpdateRefused, some
 from liveweights.protocol import Condition, Role, State
 
 WEIGHTS, KV_CACHE, CUDA_GRAPH = TAGS = ("weights", "kv_cache", "cuda_graph")
@@ -40,7 +40,7 @@ class Memory:
 
     def require_weights(self) -> None:
         if WEIGHTS in self.released:
-            raise Conflict(f"The weights are released. {_how_to_resume([WEIGHTS])}", "asleep")
+            raise Conflict(f"The weights are released. {_how_to_resume([WEIGHTS])}", Kind.ASLEEP)
 
     def lose(self, role: Role, names: Iterable[str], *, damaged: bool) -> None:
         self.unwritten[role] = set(names)
@@ -56,7 +56,7 @@ class Memory:
 
 def parse_tags(tags: Sequence[str] | None) -> list[str]:
     if unknown := [repr(tag[:80]) for tag in tags or () if tag not in TAGS]:
-        raise UpdateRefused(f"Unknown tag {some(unknown)}; expected any of {', '.join(TAGS)}.", "tag")
+        raise UpdateRefused(f"Unknown tag {some(unknown)}; expected any of {', '.join(TAGS)}.", Kind.TAG)
     return [tag for tag in TAGS if not tags or tag in tags]
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from liveweights.core import kernels
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -92,7 +92,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def parse_dtype(name: str) -> torch.dtype:
     dtype = vars(torch).get(name.removeprefix("torch."))
     if not isinstance(dtype, torch.dtype):
-        raise UpdateRefused(f"{name!r} is not a dtype; expected a name such as 'bfloat16'.", "dtype")
+        raise UpdateRefused(f"{name!r} is not a dtype; expected a name such as 'bfloat16'.", Kind.DTYPE)
     return dtype
 
 

@@ -16,7 +16,7 @@ from liveweights.adapters.completion import Completion, Prompt
 from liveweights.adapters.process import ServerProcess
 from liveweights.core.memory import KV_CACHE, WEIGHTS, parse_tags
 from liveweights.core.tensors import NamedTensors
-from liveweights.errors import Conflict, ServerUnavailable, UpdateRefused
+from liveweights.errors import Conflict, Kind, ServerUnavailable, UpdateRefused
 from liveweights.fleet.actor import Launch
 from liveweights.fleet.crew import Crew
 from liveweights.fleet.history import History, Recipe
@@ -24,11 +24,11 @@ from liveweights.fleet.keeper import Keeper
 from liveweights.fleet.local import connected
 from liveweights.fleet.member import Blueprint, Instance, Member, MemberStatus
 from liveweights.fleet.router import Router
+from liveweights.gather.gather import Stream
 from liveweights.protocol import Done, InFlight, Publish, Receipt
 from liveweights.store import Store
 from liveweights.trainer.client import Server
 from liveweights.trainer.decision import Rolling
-from liveweights.trainer.gather import Stream
 from liveweights.trainer.publisher import Publisher, Specs, Transport
 from liveweights.trainer.roster import Roster, each
 from liveweights.trainer.update import Update
@@ -140,7 +140,7 @@ class Fleet(Publisher):
     def pull(self, version: str | None = None, store: str | None = None, in_flight: InFlight = "keep") -> Receipt:
         """Have the servers load a version from a store: by default the newest of the fleet's."""
         if (location := store or self.store) is None:
-            raise UpdateRefused("store is needed, since this fleet was started without one.", "store")
+            raise UpdateRefused("store is needed, since this fleet was started without one.", Kind.STORE)
         with self._turn(), self._updating(whole=True):
             self._record = lambda receipt: self._history.stored(receipt, location)
             return super().pull(version, location, in_flight)
@@ -150,9 +150,9 @@ class Fleet(Publisher):
         with self._turn():
             serving = self._crew.serving()
             if not any(instance.took_last for instance in serving):
-                raise Conflict("There is nothing to roll back: no running server took the last update.", "rollback")
+                raise Conflict("There is nothing to roll back: no running server took the last update.", Kind.ROLLBACK)
             if not self._history.can_go_back:
-                raise Conflict("There is nothing to roll back: a later update took the fleet's copy.", "rollback")
+                raise Conflict("There is nothing to roll back: a later update took the fleet's copy.", Kind.ROLLBACK)
             self._crew.bench([instance for instance in serving if not instance.took_last])
             self._record = self._history.rolled_back
             self._crew.doubt()
@@ -260,5 +260,5 @@ def _check_room(size: int, resources: Mapping[str, float]) -> None:
             raise UpdateRefused(
                 f"{size} servers need {size * amount:g} {name}, and this machine has {total.get(name, 0):g}. "
                 "Lower size or resources, or give the address of a cluster.",
-                "resources",
+                Kind.RESOURCES,
             )

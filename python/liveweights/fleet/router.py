@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import httpx
 
 from liveweights.adapters.completion import Completion, Prompt, decoded, in_shares
-from liveweights.errors import ServerUnavailable, UpdateRefused
+from liveweights.errors import Kind, ServerUnavailable, UpdateRefused
 from liveweights.fleet.crew import Crew
 from liveweights.fleet.member import Instance
 from liveweights.trainer.client import LIMITS, deadlines
@@ -55,7 +55,7 @@ class Router:
                 reply = decoded(self._post(instance, body))
             except (httpx.ReadTimeout, httpx.WriteTimeout):
                 message = f"{instance.server.url} did not answer in {self._timeout:g} seconds."
-                raise ServerUnavailable(message, "timeout") from None
+                raise ServerUnavailable(message, Kind.TIMEOUT) from None
             except httpx.TransportError as error:
                 # Either only the connection has failed, or the server's end will soon be reported.
                 why = f"Lost {instance.server.url}: {error!r}."

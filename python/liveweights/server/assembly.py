@@ -12,21 +12,21 @@ from sglang.srt.utils import MultiprocessingSerializer, dynamic_import
 from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
 from torch import UntypedStorage
 
-from liveweights.core.model import all_storages
-from liveweights.core.rank import Rank
-from liveweights.core.served import Contents, Served, digest_of
-from liveweights.core.shadow import Shadow
-from liveweights.core.survey import METHODS, Survey, survey
-from liveweights.core.tasks import Tasks
 from liveweights.protocol import Method, Role
 from liveweights.server.generation import SchedulerGeneration
-from liveweights.server.manager import WeightManager
 from liveweights.server.runners import RunnerModel, SchedulerRunners
 from liveweights.server.saver import SchedulerSaver
-from liveweights.server.settings import Settings
-from liveweights.server.sources import Sources
 from liveweights.server.startup import likely_unused, load_format, startup_manifest
+from liveweights.settings import Settings
 from liveweights.transport.groups import Groups
+from liveweights.worker.manager import WeightManager
+from liveweights.worker.model import all_storages
+from liveweights.worker.rank import Rank
+from liveweights.worker.served import Contents, Served, digest_of
+from liveweights.worker.shadow import Shadow
+from liveweights.worker.sources import Sources
+from liveweights.worker.survey import METHODS, Survey, survey
+from liveweights.worker.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 

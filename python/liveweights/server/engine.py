@@ -8,7 +8,7 @@ import httpx
 from sglang.srt.managers.io_struct import CheckWeightsReqInput
 
 from liveweights import protocol
-from liveweights.server.routes import ROUTES, answer
+from liveweights.control.routes import ROUTES, answer
 from liveweights.trainer.client import Server
 from liveweights.trainer.publisher import Publisher
 

@@ -7,8 +7,8 @@ from sglang.srt.managers.io_struct import AbortReq, ContinueGenerationReqInput, 
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 from sglang.srt.platforms import current_platform
 
+from liveweights.ops import Commit
 from liveweights.protocol import Role
-from liveweights.server.ops import Commit
 
 
 class SchedulerGeneration:

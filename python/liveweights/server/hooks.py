@@ -15,18 +15,20 @@ from sglang.srt.utils.auth import AuthLevel, auth_level
 from sglang.srt.utils.weight_versions import compute_weight_version_spans
 from sglang.utils import TypeBasedDispatcher
 
-from liveweights.core.tasks import Tasks
+from liveweights import ops
+from liveweights.control import web
+from liveweights.control.dropped import dropped_routes
+from liveweights.control.metrics import Collector
+from liveweights.control.routes import ROUTES
+from liveweights.control.service import Service
 from liveweights.errors import LiveWeightsError
-from liveweights.server import engine, ops, stock, web
+from liveweights.server import engine, stock
 from liveweights.server.assembly import build_manager
-from liveweights.server.dropped import dropped_routes
 from liveweights.server.link import TokenizerLink
-from liveweights.server.metrics import Collector
-from liveweights.server.routes import ROUTES
-from liveweights.server.service import Service
-from liveweights.server.settings import Settings
 from liveweights.server.support import check_mode
 from liveweights.server.wire import LiveWeightsReqInput, LiveWeightsReqOutput
+from liveweights.settings import Settings
+from liveweights.worker.tasks import Tasks
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"

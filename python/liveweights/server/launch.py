@@ -16,7 +16,7 @@ def serve(argv: list[str]) -> None:
     from sglang.srt.server_args import prepare_server_args
     from sglang.srt.utils import kill_process_tree
 
-    from liveweights.server.cpu_platform import PlainCpuPlatform
+    from liveweights.server.cpu.platform import PlainCpuPlatform
 
     load_plugins()
     server_args = prepare_server_args(argv)

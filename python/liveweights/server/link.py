@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_device, get_parallel
 
-from liveweights.server.ops import AnyOp, Outcome
+from liveweights.ops import AnyOp, Outcome
 from liveweights.server.wire import LiveWeightsReqInput, LiveWeightsReqOutput
 
 

@@ -19,9 +19,9 @@ from sglang.srt.utils.weight_checker import overall_checksum
 from torch._C._distributed_c10d import Store
 
 from liveweights.core.tensors import NamedTensors
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused
+from liveweights.ops import Check
 from liveweights.protocol import Join
-from liveweights.server.ops import Check
 from liveweights.server.startup import load_format
 from liveweights.transport.groups import Group
 
@@ -84,7 +84,7 @@ class SchedulerRunners:
 
     def require_updatable(self) -> None:
         if self.refusal:
-            raise UpdateRefused(self.refusal, "mode")
+            raise UpdateRefused(self.refusal, Kind.MODE)
 
     def form_group(self, join: Join, store: Store, rank: int, timeout: float) -> Group:
         """Through torch's registry of groups, as stock clients form their end."""
@@ -172,7 +172,7 @@ def _check(runner: Any, role: str, op: Check) -> Any:
     except Exception as error:  # SGLang reports a difference as a bare Exception.
         if type(error) is not Exception:
             raise
-        raise UpdateRefused(f"The {role} differs from its snapshot: {error}", "compare") from error
+        raise UpdateRefused(f"The {role} differs from its snapshot: {error}", Kind.COMPARE) from error
 
 
 def _zero_padding(model: torch.nn.Module) -> None:

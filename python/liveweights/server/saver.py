@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_exec
 
 from liveweights.core import pages
 from liveweights.core.memory import CUDA_GRAPH, KV_CACHE, WEIGHTS
-from liveweights.core.model import all_storages, storages_of
+from liveweights.worker.model import all_storages, storages_of
 
 # A disaggregated server's queues hold registrations of the KV cache.
 _QUEUES = ("disagg_decode_transfer_queue", "disagg_decode_prealloc_queue", "disagg_prefill_bootstrap_queue")

@@ -11,11 +11,10 @@ from typing import Any
 
 from sglang.srt.utils import normalize_serialized_named_tensor_payloads
 
-from liveweights import protocol
-from liveweights.errors import LiveWeightsError, UpdateRefused
+from liveweights import ops, protocol
+from liveweights.control.service import Service
+from liveweights.errors import Kind, LiveWeightsError, UpdateRefused
 from liveweights.protocol import DiskSource, Done, Role
-from liveweights.server import ops
-from liveweights.server.service import Service
 
 # These differ only in how they read the same files.
 _DISK_FORMATS = ("auto", "safetensors", "pt", "fastsafetensors", "instanttensor", "runai_streamer", "npcache")
@@ -97,7 +96,7 @@ async def update_weights_from_disk(service: Service, obj: Any) -> tuple[bool, st
     async with _reading_bucket(service):
         if load_format not in _DISK_FORMATS:
             raise UpdateRefused(
-                f"Unknown load_format {load_format!r:.80}; expected one of {', '.join(_DISK_FORMATS)}.", "format"
+                f"Unknown load_format {load_format!r:.80}; expected one of {', '.join(_DISK_FORMATS)}.", Kind.FORMAT
             )
         source = protocol.checked(DiskSource, strict=False, type="disk", path=obj.model_path)
     reply = await _bucket(
@@ -121,7 +120,9 @@ async def update_weights_from_tensor(service: Service, obj: Any) -> tuple[bool, 
         try:
             payloads = normalize_serialized_named_tensor_payloads(obj.serialized_named_tensors)
         except (ValueError, TypeError) as error:
-            raise UpdateRefused(f"serialized_named_tensors: expected bytes or base64 ({error}).", "payload") from error
+            raise UpdateRefused(
+                f"serialized_named_tensors: expected bytes or base64 ({error}).", Kind.PAYLOAD
+            ) from error
     return await _bucket(service, obj, ops.TensorSource(payloads, obj.load_format))
 
 
@@ -162,9 +163,9 @@ async def init_weights_update_group(service: Service, obj: Any) -> tuple[bool, s
     # Otherwise some ranks would wait out their deadline for a group that cannot form.
     link = service.replicas.link
     if (last := join.rank_offset + link.tp_size * link.dp_size - 1) >= join.world_size:
-        raise UpdateRefused(f"rank_offset puts a rank at {last}, past world_size {join.world_size}.", "group")
+        raise UpdateRefused(f"rank_offset puts a rank at {last}, past world_size {join.world_size}.", Kind.GROUP)
     if join.backend == "nccl" and link.device == "cpu":
-        raise UpdateRefused("backend is 'nccl', and this server runs on a CPU; expected 'gloo'.", "group")
+        raise UpdateRefused("backend is 'nccl', and this server runs on a CPU; expected 'gloo'.", Kind.GROUP)
     done = await service.join(join, stock=True)
     # A trainer that takes a dead one's place sends the same requests, and does broadcast.
     service.sessions.repeats.forget()
@@ -180,14 +181,14 @@ async def destroy_weights_update_group(service: Service, obj: Any) -> tuple[bool
 async def get_weights_by_name(service: Service, obj: Any) -> Any:
     values = [outcome.values for outcome in await service.read(ops.ReadTensor(obj.name, min(obj.truncate_size, 2**62)))]
     if values[0] is None:
-        raise UpdateRefused(f"{obj.name!r:.300} is not a tensor that can be read from this model.", "name")
+        raise UpdateRefused(f"{obj.name!r:.300} is not a tensor that can be read from this model.", Kind.NAME)
     return values[0] if len(values) == 1 else values
 
 
 @_replaces(lambda message: (False, message, None, None))
 async def check_weights(service: Service, obj: Any) -> tuple[bool, str, list[Any] | None, str | None]:
     if _role(obj.selector) == "draft" and "draft" not in (await service.replicas.state()).models:
-        raise UpdateRefused("This server has no draft model.", "role")
+        raise UpdateRefused("This server has no draft model.", Kind.ROLE)
     outcomes = await service.read(ops.Check(obj.action, obj.allow_quant_error, obj.skip_tensor_list, obj.selector))
     ranks = [rank for outcome in outcomes for rank in outcome.values or ()]
     if not ranks:

@@ -2,7 +2,7 @@
 
 from sglang.srt.managers.io_struct import BaseReq
 
-from liveweights.server.ops import AnyOp, Outcome
+from liveweights.ops import AnyOp, Outcome
 
 
 class LiveWeightsReqInput(BaseReq, kw_only=True):  # type: ignore[call-arg]

@@ -11,7 +11,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused
 
 
 class Backend:
@@ -20,13 +20,13 @@ class Backend:
     def __init__(self, location: str | os.PathLike[str], storage_options: Mapping[str, Any]) -> None:
         location = os.fspath(location)
         if not location:
-            raise UpdateRefused("A store needs a folder or a URL, got an empty string.", "store")
+            raise UpdateRefused("A store needs a folder or a URL, got an empty string.", Kind.STORE)
         if "://" in location:
             try:
                 self._fs, root = fsspec.url_to_fs(location, **storage_options)
             except (ImportError, ValueError, TypeError, OSError) as error:
                 raise UpdateRefused(
-                    f"Cannot open a store on {location.partition('://')[0]}: {error}", "store"
+                    f"Cannot open a store on {location.partition('://')[0]}: {error}", Kind.STORE
                 ) from error
         else:
             self._fs, root = LocalFileSystem(), os.path.abspath(os.path.expanduser(location))
@@ -115,7 +115,7 @@ class Backend:
             yield
         except Exception as error:  # Each file system's client has error types of its own.
             reason = "it is missing" if isinstance(error, FileNotFoundError) else str(error) or repr(error)
-            raise UpdateRefused(f"Cannot {verb} {self.where(path)}: {reason}.", "store") from error
+            raise UpdateRefused(f"Cannot {verb} {self.where(path)}: {reason}.", Kind.STORE) from error
 
 
 def _write_durably(path: Path, data: bytes) -> None:

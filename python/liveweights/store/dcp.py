@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
 
 from liveweights.core.tensors import Spec
-from liveweights.errors import UpdateRefused, some
+from liveweights.errors import Kind, UpdateRefused, some
 from liveweights.store.writer import shards
 
 
@@ -20,7 +20,7 @@ def read(path: str | os.PathLike[str], prefix: str | None) -> Iterator[tuple[str
     try:
         metadata = FileSystemReader(path).read_metadata()
     except Exception as error:  # Unpickling a damaged file can raise anything.
-        raise UpdateRefused(f"{path} is not a torch distributed checkpoint ({error!r}).", "store") from error
+        raise UpdateRefused(f"{path} is not a torch distributed checkpoint ({error!r}).", Kind.STORE) from error
     specs = {
         key: Spec(tuple(item.size), item.properties.dtype)
         for key, item in metadata.state_dict_metadata.items()
@@ -38,7 +38,7 @@ def read(path: str | os.PathLike[str], prefix: str | None) -> Iterator[tuple[str
         keys = [key for key in specs if key.startswith(prefix)]
     if not keys:
         choices = some(map(repr, sorted(set(parents.values()), key=len)))
-        raise UpdateRefused(f"{path}: cannot tell which tensors are the model. Give a prefix: {choices}.", "store")
+        raise UpdateRefused(f"{path}: cannot tell which tensors are the model. Give a prefix: {choices}.", Kind.STORE)
     return _load(path, {key: specs[key] for key in keys}, prefix)
 
 
@@ -51,5 +51,5 @@ def _load(path: str | os.PathLike[str], specs: dict[str, Spec], prefix: str) -> 
                 load(batch, storage_reader=FileSystemReader(path), no_dist=True)
         except CheckpointException as error:
             reasons = some(repr(failure) for failure, _ in error.failures.values())
-            raise UpdateRefused(f"{path} is damaged or incomplete: {reasons}.", "store") from error
+            raise UpdateRefused(f"{path} is damaged or incomplete: {reasons}.", Kind.STORE) from error
         yield from ((key.removeprefix(prefix), tensor) for key, tensor in batch.items())

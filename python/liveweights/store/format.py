@@ -7,7 +7,7 @@ import msgspec
 import xxhash
 
 from liveweights.core.tensors import Spec, parse_dtype
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -100,12 +100,12 @@ def unseal(data: bytes, kind: type[T], where: str) -> T:
         envelope = msgspec.json.decode(data, type=_Envelope)
         if envelope.format > FORMAT:
             message = f"{where} has store format {envelope.format}; this liveweights reads {FORMAT}. Upgrade it."
-            raise NewerFormat(message, "store")
+            raise NewerFormat(message, Kind.STORE)
         if envelope.format != FORMAT or envelope.xxh3 != checksum(envelope.body):
             raise ValueError("it does not match its checksum")
         return msgspec.json.decode(envelope.body, type=kind)
     except (ValueError, msgspec.DecodeError) as error:
-        raise UpdateRefused(f"{where} is damaged or cut short: {error}.", "store") from error
+        raise UpdateRefused(f"{where} is damaged or cut short: {error}.", Kind.STORE) from error
 
 
 def safetensors_spans(data: memoryview) -> tuple[int, dict[str, slice]]:

@@ -12,7 +12,7 @@ import huggingface_hub
 import torch
 
 from liveweights.core.tensors import Spec, dtype_name
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused
 from liveweights.store.writer import serialize, shards
 
 # Named one by one, since a Trainer's checkpoint folder also holds state that grows with every step.
@@ -44,7 +44,9 @@ def side_files(source: object) -> dict[str, bytes]:
         return {file.name: file.read_bytes() for file in files if file.is_file() and not file.name.startswith(".")}
     except Exception as error:  # The hub client raises its own, httpx's and the system's errors.
         reason = str(error).strip().partition("\n")[0]
-        raise UpdateRefused(f"{source}: cannot read it as a folder or a model on the hub ({reason})", "file") from error
+        raise UpdateRefused(
+            f"{source}: cannot read it as a folder or a model on the hub ({reason})", Kind.FILE
+        ) from error
 
 
 def _config_of(wrapped: torch.nn.Module) -> dict[str, bytes]:
@@ -67,7 +69,7 @@ def export(
     draft = folder.parent / f".export-{uuid.uuid4().hex}"
     try:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise UpdateRefused(f"{folder} exists and is not an empty folder.", "store")
+            raise UpdateRefused(f"{folder} exists and is not an empty folder.", Kind.STORE)
         draft.mkdir(parents=True)
         weight_map: dict[str, str] = {}
         for file, names in shards(specs):
@@ -80,7 +82,7 @@ def export(
             (draft / name).write_bytes(_with_dtype(data, specs) if name == "config.json" else data)
         draft.rename(folder)
     except (OSError, json.JSONDecodeError) as error:
-        raise UpdateRefused(f"Cannot export to {folder}: {error}.", "store") from error
+        raise UpdateRefused(f"Cannot export to {folder}: {error}.", Kind.STORE) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

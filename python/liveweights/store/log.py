@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from liveweights.errors import Conflict, UpdateRefused, some
+from liveweights.errors import Conflict, Kind, UpdateRefused, some
 from liveweights.store.backend import Backend
 from liveweights.store.format import NewerFormat, Record, seal, unseal
 
@@ -51,11 +51,11 @@ class Snapshot:
                 return record
         known = f"Newest first, it has {some(repr(record.label) for record in listed)}." if listed else "It is empty."
         message = f"The store at {self.where} has no version {label!r}. {known}"
-        raise UpdateRefused(" ".join([message, *list(self.damaged.values())[:3]]), "store")
+        raise UpdateRefused(" ".join([message, *list(self.damaged.values())[:3]]), Kind.STORE)
 
     def refuse_taken(self, label: str) -> None:
         if any(record.label == label for record in self.listed):
-            raise Conflict(f"The store at {self.where} already has a version {label!r}.", "store")
+            raise Conflict(f"The store at {self.where} already has a version {label!r}.", Kind.STORE)
 
     def chain(self, record: Record) -> list[Record]:
         """The records that it takes to build a version, from its keyframe on."""
@@ -64,7 +64,7 @@ class Snapshot:
             base = chain[-1].base or 0
             if base not in self.records or base >= chain[-1].number:
                 reason = self.damaged.get(base, f"{self.where}/{_path(base, 'json')} is missing.")
-                raise UpdateRefused(f"Version {record.label!r} lacks a link of its chain: {reason}", "store")
+                raise UpdateRefused(f"Version {record.label!r} lacks a link of its chain: {reason}", Kind.STORE)
             chain.append(self.records[base])
         return chain[::-1]
 
@@ -107,7 +107,7 @@ class Log:
                 self._backend.write(_path(record.number, "pruned"), b"")
                 raise _base_pruned(record)
             return record
-        raise Conflict(f"Version {record.label!r} lost to other writers for {_COMMIT_SECONDS} s.", "store")
+        raise Conflict(f"Version {record.label!r} lost to other writers for {_COMMIT_SECONDS} s.", Kind.STORE)
 
     def pin(self, label: str) -> None:
         log = self.read()
@@ -118,7 +118,7 @@ class Log:
         log = self.read()
         if number in log.pruned or number not in log.records:
             self._backend.remove(_path(number, "pinned"))
-            raise Conflict(f"Version {label!r} was pruned before the pin took hold.", "store")
+            raise Conflict(f"Version {label!r} was pruned before the pin took hold.", Kind.STORE)
 
     def unpin(self, label: str) -> None:
         self._backend.remove(_path(self.read().find(label).number, "pinned"))
@@ -172,4 +172,4 @@ class Log:
 
 
 def _base_pruned(record: Record) -> Conflict:
-    return Conflict(f"The base of version {record.label!r} was pruned while it was written. Publish again.", "store")
+    return Conflict(f"The base of version {record.label!r} was pruned while it was written. Publish again.", Kind.STORE)

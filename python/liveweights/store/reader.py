@@ -8,7 +8,7 @@ import torch
 from liveweights.core import delta
 from liveweights.core.digest import tensor_digest
 from liveweights.core.tensors import Patch, Piece
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused
 from liveweights.store.backend import Backend
 from liveweights.store.format import DELTAS, MANIFEST, Extent, Manifest, Record, checksum, unseal
 
@@ -29,7 +29,7 @@ class Reader:
     def whole(self, name: str) -> torch.Tensor:
         entry = self.manifest.tensors[name]
         if entry.whole is None or entry.whole.size != entry.spec.nbytes:
-            raise UpdateRefused(f"Version {self.record.label!r} does not hold all of {name}.", "store")
+            raise UpdateRefused(f"Version {self.record.label!r} does not hold all of {name}.", Kind.STORE)
         if header := self._unchecked_headers.pop(entry.whole.file, None):
             self._read(header, "its header")
         data = np.frombuffer(self._read(entry.whole, name), np.uint8)
@@ -53,12 +53,14 @@ class Reader:
             try:
                 delta.apply(tensor, blob)
             except UpdateRefused as error:
-                raise UpdateRefused(f"Version {self.record.label!r}, {name}: {error}", "store") from error
+                raise UpdateRefused(f"Version {self.record.label!r}, {name}: {error}", Kind.STORE) from error
         return tensor if entry.patch or entry.same else self.whole(name)
 
     def check(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if tensor_digest(name, tensor) != int(self.manifest.tensors[name].digest, 16):
-            raise UpdateRefused(f"Version {self.record.label!r}: {name} does not match its recorded digest.", "store")
+            raise UpdateRefused(
+                f"Version {self.record.label!r}: {name} does not match its recorded digest.", Kind.STORE
+            )
         return tensor
 
     def files(self) -> Iterator[tuple[str, bytes]]:
@@ -81,7 +83,7 @@ class Reader:
             raise UpdateRefused(
                 f"{self._backend.where(path)}, of version {self.record.label!r}, is damaged or cut short: "
                 f"{what} does not match its checksum.",
-                "store",
+                Kind.STORE,
             )
         return data
 

@@ -22,7 +22,7 @@ import torch
 import xxhash
 import zstandard
 
-from liveweights.errors import Conflict, UpdateRefused
+from liveweights.errors import Conflict, Kind, UpdateRefused
 from liveweights.store.format import checksum, safetensors_spans
 from liveweights.transport.disk import Checkpoint
 
@@ -69,20 +69,20 @@ def pull(
 ) -> None:
     """Make `local_checkpoint_dir` the full checkpoint of `target_version`. Version 0 is `base_checkpoint`."""
     if target_version < 0:
-        raise UpdateRefused(f"target_version: expected 0 or more, got {target_version}.", "store")
+        raise UpdateRefused(f"target_version: expected 0 or more, got {target_version}.", Kind.STORE)
     try:
         source, local, base = (Path(path).resolve() for path in (source_dir, local_checkpoint_dir, base_checkpoint))
         # A pull deletes files there, so it must be a folder that pulls have made.
         foreign = local.exists() and any(local.iterdir()) and not (local / _SYNC).is_dir()
         if foreign or local == base:
-            raise UpdateRefused(f"local_checkpoint_dir: {local} holds other files; give a new folder.", "store")
+            raise UpdateRefused(f"local_checkpoint_dir: {local} holds other files; give a new folder.", Kind.STORE)
         (local / _SYNC).mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(local / _SYNC / "lock", timeout=_LOCK_SECONDS):
             _pull(lambda version: source / f"weight_v{version:06d}" if version else base, local, target_version)
     except filelock.Timeout as error:
-        raise Conflict(f"Another pull has held {local_checkpoint_dir} for {_LOCK_SECONDS} s.", "store") from error
+        raise Conflict(f"Another pull has held {local_checkpoint_dir} for {_LOCK_SECONDS} s.", Kind.STORE) from error
     except (OSError, ValueError) as error:
-        raise UpdateRefused(f"Cannot pull version {target_version}: {error}.", "store") from error
+        raise UpdateRefused(f"Cannot pull version {target_version}: {error}.", Kind.STORE) from error
 
 
 def _pull(folder_of: Callable[[int], Path], local: Path, target: int) -> None:
@@ -138,7 +138,7 @@ def _stamp(folder: Path) -> str:
 def _read_index(folder: Path, version: int) -> _Delta | None:
     """None for a full checkpoint."""
     if not folder.is_dir():
-        raise UpdateRefused(f"Version {version} is missing: there is no {folder}.", "store")
+        raise UpdateRefused(f"Version {version} is missing: there is no {folder}.", Kind.STORE)
     if not (folder / _INDEX).exists():
         return None
     try:
@@ -148,22 +148,22 @@ def _read_index(folder: Path, version: int) -> _Delta | None:
         index["metadata"] |= {key: int(index["metadata"][key]) for key in ("version", "base_version")}
         delta = msgspec.convert(index, _Delta)
     except (ValueError, KeyError, TypeError, AttributeError, msgspec.ValidationError) as error:
-        raise UpdateRefused(f"{folder / _INDEX} is not an index that can be read: {error}.", "store") from error
+        raise UpdateRefused(f"{folder / _INDEX} is not an index that can be read: {error}.", Kind.STORE) from error
     if (delta.metadata.base_version, delta.metadata.version) != (version - 1, version):
         raise UpdateRefused(
             f"{folder} leads from version {delta.metadata.base_version} to {delta.metadata.version}; "
             f"expected {version - 1} to {version}.",
-            "store",
+            Kind.STORE,
         )
     return delta
 
 
 def _check_full(folder: Path) -> None:
     if not folder.is_dir():
-        raise UpdateRefused(f"The checkpoint to start from, {folder}, is not a folder.", "store")
+        raise UpdateRefused(f"The checkpoint to start from, {folder}, is not a folder.", Kind.STORE)
     # slime writes a delta's index last. Until then its files would pass for a checkpoint.
     if all(spec.dtype == torch.uint8 and len(spec.shape) == 1 for spec in Checkpoint(folder).specs.values()):
-        raise UpdateRefused(f"{folder} holds deltas but no {_INDEX}: its writer has not finished.", "store")
+        raise UpdateRefused(f"{folder} holds deltas but no {_INDEX}: its writer has not finished.", Kind.STORE)
 
 
 def _map_tensors(folder: Path) -> dict[str, Bytes]:
@@ -172,7 +172,7 @@ def _map_tensors(folder: Path) -> dict[str, Bytes]:
         data = np.memmap(file, np.uint8, "r+")
         for name, span in safetensors_spans(data.data)[1].items():
             if name in tensors:
-                raise UpdateRefused(f"{name} is in {file.name} and in another file of the checkpoint.", "store")
+                raise UpdateRefused(f"{name} is in {file.name} and in another file of the checkpoint.", Kind.STORE)
             tensors[name] = data[span]
     return tensors
 
@@ -196,7 +196,7 @@ def _apply(folder: Path, delta: _Delta, tensors: dict[str, Bytes]) -> None:
                     if digest(tensors[name].data) != expected.get(name):
                         raise ValueError("the result fails its checksum, so the delta is damaged or has another base")
         except (OSError, ValueError, TypeError, safetensors.SafetensorError, zstandard.ZstdError) as error:
-            raise UpdateRefused(f"{where}: {error}.", "store") from error
+            raise UpdateRefused(f"{where}: {error}.", Kind.STORE) from error
 
 
 def _inflate(frame: bytes, limit: int) -> Bytes:

@@ -1,5 +1,6 @@
 """The public face of a store."""
 
+import functools
 import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 
 from liveweights.core.tensors import NamedTensors, Patch, Piece, Spec
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused
+from liveweights.gather.gather import Stream, Weights, gather, with_twins
 from liveweights.protocol import MAX_LABEL
 from liveweights.store import huggingface
 from liveweights.store.backend import Backend
@@ -17,7 +19,6 @@ from liveweights.store.format import Record, Version
 from liveweights.store.log import Log, Snapshot
 from liveweights.store.reader import Reader, rebuild
 from liveweights.store.writer import Base, Draft
-from liveweights.trainer.gather import Stream, Weights, gather, with_twins
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Store:
         keyframe_every: int = 20,
     ) -> None:
         if keyframe_every < 1:
-            raise UpdateRefused(f"keyframe_every: expected 1 or more, got {keyframe_every}.", "store")
+            raise UpdateRefused(f"keyframe_every: expected 1 or more, got {keyframe_every}.", Kind.STORE)
         self._backend = Backend(location, storage_options or {})
         self._log = Log(self._backend)
         self._keyframe_every = keyframe_every
@@ -61,7 +62,7 @@ class Store:
         """
         label = _label(version)
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise UpdateRefused(f"dtype: expected a float dtype such as torch.bfloat16, got {dtype!r}.", "store")
+            raise UpdateRefused(f"dtype: expected a float dtype such as torch.bfloat16, got {dtype!r}.", Kind.STORE)
 
         def deliver(specs: dict[str, Spec] | None, stream: Stream) -> Version:
             # A tied head is left out, as in a checkpoint. Any other second name of a tensor is kept.
@@ -87,7 +88,7 @@ class Store:
         log = self._log.read()
         # An older damaged record is for `verify` to report; this one would pass for a trainer that has stalled.
         if log.last in log.damaged:
-            raise UpdateRefused(log.damaged[log.last], "store")
+            raise UpdateRefused(log.damaged[log.last], Kind.STORE)
         return [record.version(record.number in log.pinned) for record in log.listed]
 
     def specs(self, label: str) -> dict[str, Spec]:
@@ -145,7 +146,7 @@ class Store:
         What a writer began over `abandoned_after` seconds ago and never finished goes too.
         """
         if keep < 1:
-            raise UpdateRefused(f"keep: expected 1 or more, got {keep}.", "store")
+            raise UpdateRefused(f"keep: expected 1 or more, got {keep}.", Kind.STORE)
         return [record.label for record in self._log.prune(keep, abandoned_after)]
 
     def verify(self, label: str | None = None) -> list[str]:
@@ -209,6 +210,12 @@ class Store:
         return [Reader(self._backend, link) for link in log.chain(record)]
 
 
+@functools.lru_cache(maxsize=8)
+def open_store(url: str) -> Store:
+    """A store remembers the records that it has read."""
+    return Store(url)
+
+
 def _label(version: str | int) -> str:
     label = str(version)
     # A lone surrogate, which Python makes of undecodable arguments, has no UTF-8 form.
@@ -217,5 +224,5 @@ def _label(version: str | int) -> str:
         or not 0 < len(label) <= MAX_LABEL
         or label.encode(errors="replace").decode() != label
     ):
-        raise UpdateRefused(f"A label is text of 1 to {MAX_LABEL} characters, got {version!r:.80}.", "store")
+        raise UpdateRefused(f"A label is text of 1 to {MAX_LABEL} characters, got {version!r:.80}.", Kind.STORE)
     return label

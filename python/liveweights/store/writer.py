@@ -12,7 +12,7 @@ import torch
 from liveweights.core import delta
 from liveweights.core.digest import tensor_digest, total
 from liveweights.core.tensors import NamedTensors, Spec, dtype_name
-from liveweights.errors import UpdateRefused, some
+from liveweights.errors import Kind, UpdateRefused, some
 from liveweights.store.backend import Backend
 from liveweights.store.format import (
     DELTAS,
@@ -47,9 +47,11 @@ class Draft:
         self._blobs: dict[str, bytes | None] = {}
         for name, tensor in pairs:
             if name in self._tensors or name == "__metadata__":
-                raise UpdateRefused(f"{name}: the name is given twice, or is one that safetensors reserves.", "store")
+                raise UpdateRefused(
+                    f"{name}: the name is given twice, or is one that safetensors reserves.", Kind.STORE
+                )
             if tensor.is_meta or tensor.layout != torch.strided:
-                raise UpdateRefused(f"{name}: expected a dense tensor that has values.", "store")
+                raise UpdateRefused(f"{name}: expected a dense tensor that has values.", Kind.STORE)
             # 8-bit floats are quantized values, which mean something else without their scales.
             cast = dtype if dtype and tensor.is_floating_point() and tensor.itemsize > 1 else tensor.dtype
             old = base.tensors.pop(name, None) if base else None
@@ -60,7 +62,7 @@ class Draft:
             else:
                 self._tensors[name], self._blobs[name] = old, delta.encode(old, tensor.to("cpu", cast).contiguous())
         if not self._tensors:
-            raise UpdateRefused("There are no tensors to publish.", "store")
+            raise UpdateRefused("There are no tensors to publish.", Kind.STORE)
         self._base = base if base and not base.tensors else None
         if self._base is None:
             self._blobs = dict.fromkeys(self._blobs)
@@ -156,4 +158,4 @@ def serialize(tensors: dict[str, torch.Tensor]) -> bytes:
     try:
         return safetensors.torch.save(tensors, {"format": "pt"})
     except (KeyError, ValueError, safetensors.SafetensorError) as error:
-        raise UpdateRefused(f"safetensors cannot hold one of {some(tensors)}: {error}.", "store") from error
+        raise UpdateRefused(f"safetensors cannot hold one of {some(tensors)}: {error}.", Kind.STORE) from error

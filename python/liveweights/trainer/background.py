@@ -9,8 +9,8 @@ import torch
 
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors, Spec
+from liveweights.gather.ranks import Ranks
 from liveweights.protocol import Receipt
-from liveweights.trainer.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 from liveweights.core import delta, digest, pages
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors, Patch, as_bytes, as_tensor
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused
 from liveweights.transport.frames import Outgoing
 
 
@@ -44,7 +44,7 @@ class Baseline:
                 item = self._take(part, values, before if as_delta and part in self.manifest.required else None)
                 if sent_as.setdefault(part, name) != name and before != self._digests[part]:
                     raise UpdateRefused(
-                        f"{name} and {sent_as[part]} are tied in this model, but their values differ.", "tied"
+                        f"{name} and {sent_as[part]} are tied in this model, but their values differ.", Kind.TIED
                     )
                 self._sent.append(part)
                 yield item

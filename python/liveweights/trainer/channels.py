@@ -11,7 +11,7 @@ import msgspec
 import torch
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
-from liveweights.errors import LiveWeightsError, ServerUnavailable
+from liveweights.errors import Kind, LiveWeightsError, ServerUnavailable
 from liveweights.protocol import MAX_SECONDS, Done, Join, RingSource, StreamSource
 from liveweights.trainer.client import Server
 from liveweights.trainer.delivery import Calls, Channel, Sending
@@ -171,7 +171,7 @@ def _form(targets: Targets, calls: Calls) -> Group | None:
     for server, joined in joining.items():
         error = joined.exception() if joined in done else None
         if not isinstance(error, LiveWeightsError):
-            error = ServerUnavailable(f"The broadcast group did not form: {cause}.", "group")
+            error = ServerUnavailable(f"The broadcast group did not form: {cause}.", Kind.GROUP)
         calls.answer(server, error)
     return None
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import httpx
 import msgspec
 
-from liveweights.errors import ServerUnavailable, UpdateRefused, from_status
+from liveweights.errors import Kind, ServerUnavailable, UpdateRefused, from_status
 from liveweights.protocol import Failure
 
 T = TypeVar("T")
@@ -50,12 +50,12 @@ class Server:
         try:
             response = self._http.post(path, content=msgspec.json.encode(body), timeout=deadlines(timeout))
         except httpx.TimeoutException:
-            raise ServerUnavailable(f"{self.url} did not answer {path} in {timeout:g} seconds.", "timeout") from None
+            raise ServerUnavailable(f"{self.url} did not answer {path} in {timeout:g} seconds.", Kind.TIMEOUT) from None
         except httpx.HTTPError as error:
             raise ServerUnavailable(f"Cannot reach {self.url}: {error}") from None
         if response.status_code in (401, 403):
             raise ServerUnavailable(
-                f"{self.url} rejects the key. It wants its --admin-api-key, or else its --api-key.", "key"
+                f"{self.url} rejects the key. It wants its --admin-api-key, or else its --api-key.", Kind.KEY
             )
         try:
             if response.is_success:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from liveweights import protocol
-from liveweights.errors import Conflict, ServerUnavailable, UpdateRefused, some
+from liveweights.errors import Conflict, Kind, ServerUnavailable, UpdateRefused, some
 from liveweights.protocol import Done, Publish, Receipt
 from liveweights.trainer.client import Server
 from liveweights.trainer.roster import Roster, Targets, commonest, each
@@ -60,7 +60,7 @@ class Decision:
             {
                 server: vote
                 if vote.digest in (digest, None)
-                else Conflict(why.format(vote.digest, digest) + hint, "digest")
+                else Conflict(why.format(vote.digest, digest) + hint, Kind.DIGEST)
                 for server, vote in votes.items()
             }
         )
@@ -86,7 +86,7 @@ class Decision:
         try:
             return server.call("/commit_weight_update", request, Receipt, timeout)
         except ServerUnavailable as error:
-            if error.kind == "timeout":
+            if error.kind == Kind.TIMEOUT:
                 raise
             # Only the connection may have failed, and a commit can be repeated.
             return server.call("/commit_weight_update", request, Receipt, timeout)
@@ -97,7 +97,7 @@ class Decision:
             if not servers or roster.spare < 0:
                 raise roster.blame("The rolling commit stopped at its first batch.")
             if not check(urls):
-                raise UpdateRefused(f'Version "{self._request.version}" failed its check on {some(urls)}.', "check")
+                raise UpdateRefused(f'Version "{self._request.version}" failed its check on {some(urls)}.', Kind.CHECK)
         except BaseException as error:
             undone = roster.ask(servers, "/rollback_weights", protocol.Rollback(self._request.in_flight), Receipt)
             for server in servers:

@@ -12,14 +12,14 @@ import msgspec
 import torch
 
 from liveweights.core.tensors import Patch, copy_into
-from liveweights.errors import LiveWeightsError, ServerUnavailable
+from liveweights.errors import Kind, LiveWeightsError, ServerUnavailable
 from liveweights.protocol import Abort, Done, Publish, Receipt, RingSource, Status, StreamSource
 from liveweights.trainer.client import Server
 from liveweights.trainer.roster import COLLATERAL, Roster, Targets
 from liveweights.transport.frames import Header, Outgoing, Packer, Sink
 from liveweights.transport.threads import spawn
 
-CURABLE = ("base", "digest", *COLLATERAL)
+CURABLE = (Kind.BASE, Kind.DIGEST, *COLLATERAL)
 """The kinds of error that whole weights, sent again, may get past."""
 STREAM_SECONDS = 86400.0
 """For a call that lasts as long as the stream, whose steps have deadlines of their own."""
@@ -97,7 +97,9 @@ class Calls:
                 waited = self.patience
                 self._changed.wait_for(lambda: self._answers.keys() >= asked, waited)
             late = f"did not answer in {waited:g} seconds after the update was sent."
-            return {s: self._answers.get(s) or ServerUnavailable(f"{s.url} {late}", "timeout") for s in self._targets}
+            return {
+                s: self._answers.get(s) or ServerUnavailable(f"{s.url} {late}", Kind.TIMEOUT) for s in self._targets
+            }
 
     def _call(self, server: Server, request: Publish, source: RingSource | StreamSource) -> None:
         answer: Receipt | LiveWeightsError
@@ -114,7 +116,7 @@ class Calls:
         try:
             server.call("/weight_status", {}, Status, self.patience)
             server.call("/abort_weight_update", Abort(self._request.transaction), Done, 2 * self.patience)
-            self.answer(server, ServerUnavailable(f"The stream to {server.url} broke.", "sender"))
+            self.answer(server, ServerUnavailable(f"The stream to {server.url} broke.", Kind.SENDER))
         except LiveWeightsError as error:
             self.answer(server, error)
 

@@ -6,11 +6,11 @@ import msgspec
 
 from liveweights import protocol
 from liveweights.core.tensors import Spec
-from liveweights.errors import Conflict
+from liveweights.errors import Conflict, Kind
+from liveweights.gather.gather import Stream
 from liveweights.protocol import Publish, Receipt, Status
 from liveweights.trainer import recovery
 from liveweights.trainer.client import Server
-from liveweights.trainer.gather import Stream
 from liveweights.trainer.manifests import Manifests, admit
 from liveweights.trainer.recovery import Version, prevailing
 from liveweights.trainer.roster import Roster, Targets, commonest
@@ -92,10 +92,10 @@ def roll_back(roster: Roster, targets: Targets, last: Receipt | None, request: p
     took_it = [server for server, status in targets.items() if version.is_on(status)]
     roles = {receipt.role for server in took_it if (receipt := targets[server].last)}
     if len(roles) > 1 or (last is None and 0 < 2 * len(took_it) <= len(targets)):
-        raise Conflict("The servers differ in their last update. Roll each back by itself.", "rollback")
+        raise Conflict("The servers differ in their last update. Roll each back by itself.", Kind.ROLLBACK)
     for server in took_it:
         if not targets[server].can_rollback:
-            roster.failed[server] = Conflict("There is nothing to roll back.", "rollback")
+            roster.failed[server] = Conflict("There is nothing to roll back.", Kind.ROLLBACK)
     roster.require("None was rolled back.")
     able = [server for server in took_it if server not in roster.failed]
     receipts = roster.ask(able, "/rollback_weights", request, Receipt)

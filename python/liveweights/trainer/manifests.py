@@ -7,10 +7,10 @@ import torch
 from liveweights.core import digest
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors, Spec
-from liveweights.errors import UpdateRefused, some
+from liveweights.errors import Kind, UpdateRefused, some
+from liveweights.gather.gather import Stream, with_twins
 from liveweights.protocol import Digests, ManifestInfo, OfRole, Role
 from liveweights.trainer.client import Server
-from liveweights.trainer.gather import Stream, with_twins
 from liveweights.trainer.roster import Roster, Targets, commonest
 from liveweights.transport.threads import spawn
 
@@ -28,7 +28,7 @@ class Manifests:
         prints: dict[Server, str] = {}
         for server, status in targets.items():
             if role not in status.models:
-                roster.failed[server] = UpdateRefused(f"{server.url} has no model in the role {role!r}.", "role")
+                roster.failed[server] = UpdateRefused(f"{server.url} has no model in the role {role!r}.", Kind.ROLE)
                 continue
             if (fingerprint := status.models[role].manifest) not in self._known:
                 for info in roster.ask([server], "/weight_manifest", OfRole(role), ManifestInfo).values():
@@ -41,7 +41,7 @@ class Manifests:
             if (specs := self._known[fingerprint].specs) is not manifest.specs and specs != manifest.specs:
                 odd = sorted({name for name, _ in specs.items() ^ manifest.specs.items()})
                 message = f"{server.url} serves another model or dtype than the rest. It differs in {some(odd, 3)}."
-                roster.failed[server] = UpdateRefused(message, "model")
+                roster.failed[server] = UpdateRefused(message, Kind.MODEL)
         roster.require()
         return manifest, {server: targets[server] for server in prints if server not in roster.failed}
 
@@ -86,7 +86,7 @@ def differing(roster: Roster, targets: Targets, role: Role, manifest: Manifest, 
     roster.require()
     for server, theirs in served.items():
         if unreadable := [name for name, part, _ in ours if part not in theirs]:
-            raise UpdateRefused(f"{server.url} cannot read back {some(unreadable)}.", "unreadable")
+            raise UpdateRefused(f"{server.url} cannot read back {some(unreadable)}.", Kind.UNREADABLE)
     wrong = (name for name, part, value in ours if any(theirs[part] != value for theirs in served.values()))
     return list(dict.fromkeys(wrong))
 

@@ -16,16 +16,16 @@ from liveweights import protocol
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors, Spec
 from liveweights.errors import LiveWeightsError, UpdateRefused
+from liveweights.gather.gather import Stream, Weights, gather, gather_jointly
+from liveweights.gather.ranks import Ranks
 from liveweights.protocol import Done, InFlight, Publish, Receipt, Role, Status
 from liveweights.trainer import recovery
 from liveweights.trainer.background import Background
 from liveweights.trainer.channels import Transport
 from liveweights.trainer.client import Server
 from liveweights.trainer.decision import Rolling
-from liveweights.trainer.gather import Stream, Weights, gather, gather_jointly
 from liveweights.trainer.leveling import Leveler, Leveling, roll_back
 from liveweights.trainer.manifests import Manifests, Progress, admit, differing, may_use_aliases, reported
-from liveweights.trainer.ranks import Ranks
 from liveweights.trainer.recovery import prevailing
 from liveweights.trainer.roster import Roster, poll
 from liveweights.trainer.sender import Sender

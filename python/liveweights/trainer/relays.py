@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
-from liveweights.errors import LiveWeightsError, ServerUnavailable
+from liveweights.errors import Kind, LiveWeightsError, ServerUnavailable
 from liveweights.protocol import Done, Relay, RingSource
 from liveweights.trainer.client import Server
 from liveweights.trainer.delivery import STREAM_SECONDS, Calls, Sending
@@ -109,4 +109,4 @@ def _connect(server: Server, patience: float) -> tuple[socket.socket, RingSource
             on_failure.pop_all()
             return relay, ring
     except OSError as error:
-        raise ServerUnavailable(f"{server.url} cannot relay to its node: {error}.", "relay") from None
+        raise ServerUnavailable(f"{server.url} cannot relay to its node: {error}.", Kind.RELAY) from None

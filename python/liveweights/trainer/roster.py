@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from liveweights.errors import LiveWeightsError, ServerUnavailable
+from liveweights.errors import Kind, LiveWeightsError, ServerUnavailable
 from liveweights.protocol import Status
 from liveweights.trainer.client import Server
 from liveweights.transport.threads import spawn
@@ -14,7 +14,7 @@ T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
 Targets = Mapping[Server, Status]
 
-COLLATERAL = ("sender", "group")
+COLLATERAL = (Kind.SENDER, Kind.GROUP)
 """The kinds of error that a sound server gives when another one breaks the stream."""
 _SHOWN = 4
 

@@ -6,9 +6,9 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 
 from liveweights.core.digest import tensor_digest
-from liveweights.trainer import ranks
-from liveweights.trainer.lora import Adapted, Source
-from liveweights.trainer.survey import Survey
+from liveweights.gather import ranks
+from liveweights.gather.lora import Adapted, Source
+from liveweights.gather.survey import Survey
 
 R = TypeVar("R", covariant=True)
 

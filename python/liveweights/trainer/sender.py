@@ -8,7 +8,7 @@ import msgspec
 
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors, Patch
-from liveweights.errors import LiveWeightsError
+from liveweights.errors import Kind, LiveWeightsError
 from liveweights.protocol import Publish, Receipt, Role, Status
 from liveweights.trainer.baseline import Baseline
 from liveweights.trainer.channels import Channels, Transport, uses_nccl
@@ -57,7 +57,7 @@ class Sender:
         again |= {server: status for server, status in targets.items() if server not in first.answers}
         if not (baseline and again and roster.spare + sum(server in roster.failed for server in again) >= 0):
             return Staged(votes, first.bytes_sent, [])
-        refused_base = [s for s in again if s in roster.failed and roster.failed.pop(s).kind == "base"]
+        refused_base = [s for s in again if s in roster.failed and roster.failed.pop(s).kind == Kind.BASE]
         deque(items, maxlen=0)
         # The rest of a partial update is the base, which a server on another base lacks as well.
         whole = baseline.whole(everything=len(refused_base) < len(on_base))

@@ -10,7 +10,7 @@ import msgspec
 
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors
-from liveweights.errors import Conflict
+from liveweights.errors import Conflict, Kind
 from liveweights.protocol import Publish, Receipt
 from liveweights.trainer.client import Server
 from liveweights.trainer.decision import Decision, Rolling
@@ -39,7 +39,7 @@ class Update:
         ]
         if in_place and self.rolling and self.rolling.check:
             message = f"{in_place[0].url} would be written in place, so a failed check could not be rolled back."
-            raise Conflict(message, "rollback")
+            raise Conflict(message, Kind.ROLLBACK)
         if in_place and self.request.in_flight == "drain":
             self.roster.patience = self.roster.timeout  # It drains before it reads the first frame.
 
@@ -74,7 +74,7 @@ class Update:
         digest, failed = next(iter(receipts.values())).digest, self.roster.failed
         if not (items := self.sender.copy_of(self.request.role, digest)):
             return staged
-        statuses = self.roster.sift(poll((s for s in missed if failed[s].kind != "timeout"), self.roster.patience))
+        statuses = self.roster.sift(poll((s for s in missed if failed[s].kind != Kind.TIMEOUT), self.roster.patience))
         if not statuses:
             return staged
         for server in statuses:

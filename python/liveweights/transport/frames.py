@@ -9,7 +9,7 @@ import torch
 
 from liveweights.core import kernels
 from liveweights.core.tensors import Bucket, Feed, Patch, Piece, Spec, dtype_name, parse_dtype
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused
 
 MAX_ENTRIES = 1024
 MAX_HEADER_BYTES = 2 << 20
@@ -112,7 +112,7 @@ def decode_header(data: bytes | memoryview) -> Header:
     try:
         return msgspec.msgpack.decode(data, type=Header)
     except msgspec.DecodeError as error:
-        raise UpdateRefused(f"A frame's header is damaged: {error}.", "payload") from error
+        raise UpdateRefused(f"A frame's header is damaged: {error}.", Kind.PAYLOAD) from error
 
 
 def unpack(frames: Iterable[tuple[Header, torch.Tensor]]) -> Feed:
@@ -120,7 +120,7 @@ def unpack(frames: Iterable[tuple[Header, torch.Tensor]]) -> Feed:
         blob = bytearray()
         for header, slot in frames:
             if header.error is not None:
-                raise UpdateRefused(f"The sender gave up: {header.error}", "sender")
+                raise UpdateRefused(f"The sender gave up: {header.error}", Kind.SENDER)
             bucket: Bucket = []
             filled = min(header.nbytes, slot.numel()) // _ALIGNMENT * _ALIGNMENT
             typed: dict[torch.dtype, torch.Tensor] = {}
@@ -128,7 +128,7 @@ def unpack(frames: Iterable[tuple[Header, torch.Tensor]]) -> Feed:
                 dtype = parse_dtype(entry.dtype)
                 size = dtype.itemsize if entry.delta_bytes is None else 1
                 if entry.offset % size or entry.nbytes % size or entry.offset + entry.nbytes > filled:
-                    raise UpdateRefused(f"{entry.name}: its place in the frame is not a valid one.", "payload")
+                    raise UpdateRefused(f"{entry.name}: its place in the frame is not a valid one.", Kind.PAYLOAD)
                 if entry.delta_bytes is None:
                     if dtype not in typed:
                         typed[dtype] = slot[:filled].view(dtype)
@@ -138,7 +138,7 @@ def unpack(frames: Iterable[tuple[Header, torch.Tensor]]) -> Feed:
                 spec = Spec(entry.shape, dtype)
                 blob += slot[entry.offset : entry.offset + entry.nbytes].cpu().numpy().data
                 if len(blob) > 2 * spec.nbytes + 1024:
-                    raise UpdateRefused(f"{entry.name}: the delta is larger than its tensor.", "delta")
+                    raise UpdateRefused(f"{entry.name}: the delta is larger than its tensor.", Kind.DELTA)
                 if len(blob) >= entry.delta_bytes:
                     bucket.append(Patch(entry.name, spec, bytes(blob)))
                     blob.clear()

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from liveweights.errors import Conflict, UpdateRefused, some
+from liveweights.errors import Conflict, Kind, UpdateRefused, some
 from liveweights.protocol import MAX_GROUPS, Join
 from liveweights.transport.threads import within
 
@@ -104,7 +104,7 @@ class Groups:
     def join(self, join: Join, rank: int, form: Form) -> bool:
         """Whether this call formed the group. A repeated request is answered by the one that the first formed."""
         if rank >= join.world_size:
-            raise UpdateRefused(f"rank_offset puts a rank at {rank}, past world_size {join.world_size}.", "group")
+            raise UpdateRefused(f"rank_offset puts a rank at {rank}, past world_size {join.world_size}.", Kind.GROUP)
         try:
             with self._forming.setdefault(join.group, threading.Lock()):
                 self._forget_the_dead()
@@ -112,7 +112,7 @@ class Groups:
                     self._open[join.group] = join, self._form(join, rank, form)
                     return True
                 if self._open[join.group][0] != join:
-                    raise Conflict(f"Group {join.group!r} exists with other settings. Destroy it first.", "group")
+                    raise Conflict(f"Group {join.group!r} exists with other settings. Destroy it first.", Kind.GROUP)
                 return False
         finally:
             self._forming.pop(join.group, None)
@@ -125,16 +125,16 @@ class Groups:
     def using(self, name: str) -> Iterator[Group]:
         """After a failed collective a group is out of step for good, so it is closed, which also frees the sender."""
         if name not in self._open:
-            raise UpdateRefused(f"There is no group {name!r}; open groups: {some(self.names) or 'none'}.", "group")
+            raise UpdateRefused(f"There is no group {name!r}; open groups: {some(self.names) or 'none'}.", Kind.GROUP)
         try:
             yield self._open[name][1]
         except GroupBroken as error:
             self.leave(name)
-            raise UpdateRefused(f"{error} Group {name!r} is closed; form it again.", "group") from None
+            raise UpdateRefused(f"{error} Group {name!r} is closed; form it again.", Kind.GROUP) from None
 
     def _form(self, join: Join, rank: int, form: Form) -> Group:
         if len(self._open) + len(self._forming) > MAX_GROUPS:
-            raise UpdateRefused(f"A server has at most {MAX_GROUPS} groups. Destroy some first.", "limit")
+            raise UpdateRefused(f"A server has at most {MAX_GROUPS} groups. Destroy some first.", Kind.LIMIT)
         try:
             _wait_for_listener(join.address, join.port, self.timeout)
             # The store's own timeout does not cover a listener that says nothing.
@@ -144,7 +144,7 @@ class Groups:
         except (OSError, RuntimeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             message = f"Group {join.group!r} did not form with {join.address}:{join.port} in {self.timeout:g} seconds"
-            raise UpdateRefused(f"{message}: {reason}", "group") from error
+            raise UpdateRefused(f"{message}: {reason}", Kind.GROUP) from error
 
     def _forget_the_dead(self) -> None:
         """A trainer that was killed never destroys its group, and its successor wants the name."""

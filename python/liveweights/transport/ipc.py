@@ -14,7 +14,7 @@ import torch
 import zmq
 
 from liveweights.core.tensors import Bucket, Feed, Piece, Spec, as_tensor
-from liveweights.errors import Conflict, UpdateRefused
+from liveweights.errors import Conflict, Kind, UpdateRefused
 from liveweights.transport.tensor import Loads
 
 _POLL_MILLISECONDS = 20
@@ -27,7 +27,7 @@ def receive(
 ) -> Iterator[Feed]:
     if not address.startswith("ipc://") or not 0 < len(address.encode()) - len("ipc://") <= zmq.IPC_PATH_MAX_LEN:
         expected = f"ipc:// and a path of at most {zmq.IPC_PATH_MAX_LEN} bytes"
-        raise UpdateRefused(f"zmq_handles: expected {expected}, got {address[:80]!r}.", "payload")
+        raise UpdateRefused(f"zmq_handles: expected {expected}, got {address[:80]!r}.", Kind.PAYLOAD)
     peer, reply = _Peer(address, timeout), b""
     try:
         yield Feed(buckets=_buckets(peer, loads, device, cancelled))
@@ -62,7 +62,7 @@ def _protocol() -> Iterator[None]:
         yield
     except Exception as error:  # The allow-list also stops the exception by which the peer reports a failure.
         raise UpdateRefused(
-            f"checkpoint-engine gave up, or sent something else than its protocol ({error}).", "sender"
+            f"checkpoint-engine gave up, or sent something else than its protocol ({error}).", Kind.SENDER
         ) from error
 
 
@@ -99,10 +99,10 @@ class _Peer:
                 self._owed = self._heard = True
                 return self._socket.recv()
             if cancelled():
-                raise Conflict("The exchange was aborted.", "aborted")
+                raise Conflict("The exchange was aborted.", Kind.ABORTED)
             if time.monotonic() > deadline:
                 break
-        raise UpdateRefused(f"checkpoint-engine went away, or was silent for {self._timeout:g} seconds.", "sender")
+        raise UpdateRefused(f"checkpoint-engine went away, or was silent for {self._timeout:g} seconds.", Kind.SENDER)
 
     def answer(self, reply: bytes) -> None:
         self._owed = False

@@ -21,7 +21,7 @@ import msgspec
 import torch
 
 from liveweights.core.tensors import Feed
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused
 from liveweights.transport.frames import MAX_HEADER_BYTES, Header, decode_header, unpack
 
 # Smaller slots cost more wake-ups than their bytes are worth, and larger ones only take longer to map.
@@ -128,9 +128,9 @@ def receive(address: str, timeout: float, cancelled: Callable[[], bool]) -> Iter
             message = (
                 "The sender's shared memory is not on this host, or the sender is gone. Try transport='broadcast'."
             )
-            raise UpdateRefused(message, "sender") from error
+            raise UpdateRefused(message, Kind.SENDER) from error
         if not _is_same_user(sender):
-            raise UpdateRefused("Shared memory needs the sender and the server to run as one user.", "sender")
+            raise UpdateRefused("Shared memory needs the sender and the server to run as one user.", Kind.SENDER)
         yield unpack(_Reader(sender, timeout, cancelled))
 
 
@@ -145,7 +145,7 @@ class _Reader:
         while True:
             (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
             if length > MAX_HEADER_BYTES:
-                raise UpdateRefused(f"A frame's header has at most {MAX_HEADER_BYTES} bytes.", "limit")
+                raise UpdateRefused(f"A frame's header has at most {MAX_HEADER_BYTES} bytes.", Kind.LIMIT)
             header = decode_header(self._read(length))
             yield header, self._slots[frames % SLOTS]
             # The last one is acknowledged too: if the sender has left by then, it may have reused the slots.
@@ -164,9 +164,9 @@ class _Reader:
                 more, descriptors, _, _ = socket.recv_fds(self._sender, count - len(data), 1)
             except TimeoutError:
                 if self._cancelled():
-                    raise UpdateRefused("The transaction was aborted.", "aborted") from None
+                    raise UpdateRefused("The transaction was aborted.", Kind.ABORTED) from None
                 if time.monotonic() > deadline:
-                    raise UpdateRefused(f"The sender was silent for {self._timeout:g} seconds.", "sender") from None
+                    raise UpdateRefused(f"The sender was silent for {self._timeout:g} seconds.", Kind.SENDER) from None
                 continue
             except OSError as error:
                 raise _gone() from error
@@ -180,7 +180,7 @@ class _Reader:
 
 
 def _gone() -> UpdateRefused:
-    return UpdateRefused("The sender went away before the end of the update.", "sender")
+    return UpdateRefused("The sender went away before the end of the update.", Kind.SENDER)
 
 
 def _map(descriptor: int) -> tuple[torch.Tensor, ...]:

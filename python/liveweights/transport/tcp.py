@@ -11,7 +11,7 @@ from collections.abc import Callable
 import msgspec
 import torch
 
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused
 from liveweights.transport.frames import MAX_HEADER_BYTES, Header, decode_header
 from liveweights.transport.groups import address_toward
 from liveweights.transport.ring import RingSender
@@ -64,7 +64,7 @@ def forward(publisher: socket.socket, token: str, ring: RingSender) -> None:
     while True:
         header, slot = decode_header(_read_message(publisher)), ring.slot()
         if header.nbytes > len(slot):
-            raise UpdateRefused(f"A frame has at most {len(slot)} bytes.", "limit")
+            raise UpdateRefused(f"A frame has at most {len(slot)} bytes.", Kind.LIMIT)
         _fill(publisher, slot[: header.nbytes].numpy().data)
         ring.send(header)
         if header.last:
@@ -77,7 +77,7 @@ def _message(data: bytes) -> bytes:
 
 def _read_message(peer: socket.socket) -> bytes:
     if (length := _read_number(peer)) > MAX_HEADER_BYTES:
-        raise UpdateRefused(f"A frame's header has at most {MAX_HEADER_BYTES} bytes.", "limit")
+        raise UpdateRefused(f"A frame's header has at most {MAX_HEADER_BYTES} bytes.", Kind.LIMIT)
     return _read(peer, length)
 
 

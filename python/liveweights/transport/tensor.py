@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from liveweights.core.tensors import Spec, as_tensor
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused
 from liveweights.transport.threads import within
 
 Loads = Callable[[bytes], Any]
@@ -34,7 +34,7 @@ def receive(
     except Exception as error:  # Unpickling can raise anything.
         expected = "a flattened bucket" if flattened else "a list of (name, tensor) pairs"
         raise UpdateRefused(
-            f"serialized_named_tensors: expected {expected}, serialized ({error!r}).", "payload"
+            f"serialized_named_tensors: expected {expected}, serialized ({error!r}).", Kind.PAYLOAD
         ) from error
 
 

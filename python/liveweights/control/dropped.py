@@ -1,0 +1,51 @@
+"""Routes that RL frameworks call, and that SGLang has dropped or that only their own patches add."""
+
+import asyncio
+from typing import Any
+
+from liveweights import ops
+from liveweights.control.routes import Nothing, Route
+from liveweights.control.service import Service
+from liveweights.protocol import Done, PostProcess, SlimePull
+from liveweights.store import slime
+from liveweights.transport.disk import locate
+
+
+def dropped_routes(tokenizer: Any) -> dict[str, Route]:
+    started_from = tokenizer.model_path, tokenizer.model_config.revision
+
+    async def get_load(service: Service, _: Nothing) -> list[dict[str, int]]:
+        # A paused scheduler publishes no more snapshots, so it is asked.
+        loads = [outcome.values for outcome in await service.replicas.call(ops.Load())]
+        return [load[0] for load in loads if load]
+
+    async def get_weight_version(service: Service, _: Nothing) -> dict[str, str | None]:
+        return {"weight_version": (await service.status()).version}
+
+    async def post_process(service: Service, request: PostProcess) -> Done:
+        """slime's two calls stand around its buckets, where begin and end would."""
+        sessions = service.sessions
+        # A second restore is a retry, unless buckets came between the two.
+        is_fresh = (update := sessions.current) is not None and not (update.buckets or update.error)
+        if request.restore_weights_before_load and not is_fresh:
+            await sessions.begin("target")
+        if request.post_process_quantization:
+            if sessions.current is None:
+                await sessions.begin("target")
+            await sessions.end(adopts=False)
+        return Done("Success")
+
+    async def pull(service: Service, request: SlimePull) -> Done:
+        await asyncio.to_thread(
+            lambda: slime.pull(
+                request.source_dir, request.local_checkpoint_dir, request.target_version, locate(*started_from)
+            )
+        )
+        return Done(f"{request.local_checkpoint_dir} is at version {request.target_version}.")
+
+    return {
+        "/get_load": Route(Nothing, get_load, ("GET",), admin=False),
+        "/get_weight_version": Route(Nothing, get_weight_version, ("GET",), admin=False),
+        "/post_process_weights": Route(PostProcess, post_process),
+        "/pull_weights": Route(SlimePull, pull),
+    }

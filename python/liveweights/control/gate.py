@@ -1,0 +1,64 @@
+"""Admission of generation requests. It stands in for the tokenizer manager's `model_update_lock`."""
+
+import asyncio
+import contextlib
+import contextvars
+import time
+from collections.abc import AsyncIterator, Callable
+
+from liveweights.errors import Conflict, Kind, ServerUnavailable
+
+_POLL_SECONDS = 0.02
+
+refusals: contextvars.ContextVar[list[str]] = contextvars.ContextVar("refusals")
+"""Where an HTTP request learns that the gate turned it away, whatever SGLang's route made of the exception."""
+
+
+class NotServing(ServerUnavailable, ValueError):
+    """SGLang's routes report a ValueError to the client, where anything else is a traceback in the log."""
+
+
+class Gate:
+    def __init__(self, unavailable: Callable[[], str | None]) -> None:
+        self.running = 0
+        self._unavailable = unavailable
+        self._open, self._empty = asyncio.Event(), asyncio.Event()
+        self._open.set()
+
+    @property
+    def reader_lock(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._admitted()
+
+    async def is_locked(self) -> bool:
+        return self.running > 0
+
+    @contextlib.asynccontextmanager
+    async def drained(self, timeout: float, stuck: Callable[[], bool]) -> AsyncIterator[None]:
+        """Admit nothing, and wait for the running requests. `stuck` says when they cannot end, as under a pause."""
+        self._open.clear()
+        try:
+            deadline = time.monotonic() + timeout
+            while self.running and not stuck():
+                if time.monotonic() > deadline:
+                    raise Conflict(f"{self.running} requests are still running after {timeout:g} seconds.", Kind.BUSY)
+                self._empty.clear()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._empty.wait(), _POLL_SECONDS)
+            yield
+        finally:
+            self._open.set()
+
+    @contextlib.asynccontextmanager
+    async def _admitted(self) -> AsyncIterator[None]:
+        while not (reason := self._unavailable()) and not self._open.is_set():
+            await self._open.wait()
+        if reason:
+            refusals.get([]).append(reason)
+            raise NotServing(reason)
+        self.running += 1
+        try:
+            yield
+        finally:
+            self.running -= 1
+            if not self.running:
+                self._empty.set()

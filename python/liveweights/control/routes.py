@@ -1,0 +1,81 @@
+"""Our routes, as a table, and the one place where their errors become replies."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from liveweights import protocol
+from liveweights.control.coordinator import Phase
+from liveweights.control.relay import relay
+from liveweights.control.service import Service
+from liveweights.errors import Kind, LiveWeightsError, UpdateRefused
+
+logger = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 1 << 20
+
+
+class Nothing(msgspec.Struct):
+    pass
+
+
+class Route(NamedTuple):
+    request: type
+    handle: Callable[[Service, Any], Awaitable[Any]]
+    methods: tuple[str, ...] = ("POST",)
+    admin: bool = True
+
+
+async def _extend(service: Service, request: protocol.Commit) -> protocol.Done:
+    """Start a vote's time again, while its publisher waits for other servers or for a check."""
+    update = service.coordinator.update
+    if not (update and update.id == request.transaction and update.phase is Phase.VOTED and update.expiry):
+        return protocol.Done("No such transaction is waiting.")
+    update.expiry.cancel()
+    service.coordinator.wait(update, Phase.VOTED)
+    return protocol.Done(f"Transaction {update.id} goes on waiting.")
+
+
+ROUTES = {
+    "/publish_weights": Route(protocol.Publish, lambda service, body: service.coordinator.publish(body)),
+    "/commit_weight_update": Route(protocol.Commit, lambda service, body: service.coordinator.commit(body)),
+    "/abort_weight_update": Route(protocol.Abort, lambda service, body: service.coordinator.abort(body)),
+    "/extend_weight_update": Route(protocol.Commit, _extend),
+    "/relay_weights": Route(protocol.Relay, relay),
+    "/rollback_weights": Route(protocol.Rollback, lambda service, body: service.coordinator.rollback(body)),
+    "/pull_weight_version": Route(protocol.Pull, lambda service, body: service.follower.pull(body)),
+    "/join_weight_group": Route(protocol.Join, Service.join),
+    "/weight_status": Route(Nothing, lambda service, _: service.status(), ("GET", "POST")),
+    "/weight_manifest": Route(protocol.OfRole, Service.manifest, ("GET", "POST")),
+    "/weight_digests": Route(protocol.OfRole, Service.digests, ("GET", "POST")),
+    # These two take the place of stock's, whose replies cannot say anything.
+    "/release_memory_occupation": Route(protocol.Sleep, Service.sleep, ("GET", "POST")),
+    "/resume_memory_occupation": Route(protocol.Wake, Service.wake, ("GET", "POST")),
+}
+
+
+async def answer(service: Service, route: Route, body: bytes) -> tuple[int, bytes]:
+    """A status code and JSON."""
+    try:
+        return 200, msgspec.json.encode(await service.attend(route.handle(service, _decode(body, route.request))))
+    except Exception as error:  # Such as a store's own errors.
+        if not isinstance(error, LiveWeightsError):
+            logger.exception("A weight request failed.")
+            error = UpdateRefused(repr(error), Kind.INTERNAL)
+        message = str(error).encode(errors="replace").decode()
+        failure = protocol.Failure(message=message, kind=error.kind, status_code=error.status_code)
+        # Stock's clients look for the message under `error`.
+        return error.status_code, msgspec.json.encode(
+            {**msgspec.structs.asdict(failure), "error": {"message": message}}
+        )
+
+
+def _decode(body: bytes, request: type) -> Any:
+    if len(body) > MAX_BODY_BYTES:
+        raise UpdateRefused(f"A request has at most {MAX_BODY_BYTES} bytes. Tensors do not travel in it.", Kind.LIMIT)
+    try:
+        return msgspec.json.decode(body or b"{}", type=request)
+    except (ValueError, RecursionError) as error:
+        raise UpdateRefused(f"The request is malformed: {error}.") from error

@@ -1,0 +1,99 @@
+"""The routes on a FastAPI app, and the 503 for generation while the weights or the KV cache are away."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from liveweights.control import gate
+from liveweights.control.routes import MAX_BODY_BYTES, Route, answer
+from liveweights.control.service import Service
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+def add_routes(
+    app: FastAPI, service: Service, routes: Mapping[str, Route], as_admin: Callable[[Endpoint], Endpoint]
+) -> None:
+    """Directly on the app: a route that is included through a router loses its auth level."""
+    app.router.routes[:] = [route for route in app.router.routes if getattr(route, "path", None) not in routes]
+    for path, route in routes.items():
+        body = {"requestBody": {"content": {"application/json": {"schema": _schema(route.request)}}}}
+        for method in route.methods:
+            endpoint = _endpoint(service, route)
+            app.add_api_route(
+                path,
+                as_admin(endpoint) if route.admin else endpoint,
+                methods=[method],
+                name=path.strip("/"),
+                tags=["liveweights"],
+                openapi_extra=body if method == "POST" else None,
+            )
+
+
+def _endpoint(service: Service, route: Route) -> Endpoint:
+    async def endpoint(request: Request) -> Response:
+        body = b""
+        async for chunk in request.stream():
+            if len(body := body + chunk) > MAX_BODY_BYTES:
+                break
+        status_code, content = await answer(service, route, body or msgspec.json.encode(dict(request.query_params)))
+        return Response(content, status_code, media_type="application/json")
+
+    return endpoint
+
+
+def _schema(request: type) -> Any:
+    """With its references written out, since FastAPI's document has no place for their definitions."""
+    (schema,), definitions = msgspec.json.schema_components([request], ref_template="{name}")
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, dict):
+            node = definitions[node["$ref"]] if "$ref" in node else node
+            return {key: inline(value) for key, value in node.items() if key != "discriminator"}
+        return [inline(item) for item in node] if isinstance(node, list) else node
+
+    return inline(schema)
+
+
+class Availability:
+    """SGLang's many generation routes each report an exception in their own way, and streams only after a 200."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._replicas, self._coordinator = app, service.replicas, service.coordinator
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reason = self._replicas.unavailable
+        # A request that has to wait, for a continue or a drain, may find the weights gone afterwards.
+        if scope["type"] != "http" or not (reason or self._replicas.link.paused or self._coordinator.update):
+            await self._app(scope, receive, send)
+        elif reason and scope["path"] in ("/health", "/health_generate"):
+            # A sleeping server is healthy. A damaged one is not, until an update or a restart mends it.
+            is_damaged = self._replicas.known is not None and self._replicas.known.weights == "damaged"
+            await Response(status_code=503 if is_damaged else 200)(scope, receive, send)
+        else:
+            await self._answer_503_if_refused(scope, receive, send)
+
+    async def _answer_503_if_refused(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusals: list[str] = []
+        start: list[Message] = []
+        started = False
+
+        async def send_unless_refused(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                start.append(message)
+            elif started or not refusals:
+                started = True
+                for each in (*start, message):
+                    await send(each)
+                start.clear()
+
+        gate.refusals.set(refusals)
+        await self._app(scope, receive, send_unless_refused)
+        if refusals and not started:
+            error = {"message": refusals[0], "type": "service_unavailable", "code": 503}
+            await JSONResponse({"error": error, "object": "error", **error}, 503)(scope, receive, send)

@@ -1,0 +1,1 @@
+"""From a trainer's model to named tensors: through FSDP, ZeRO-3, PEFT and other wrappers."""

@@ -1,0 +1,42 @@
+"""What the manager needs of SGLang's scheduler. Tests put a toy in its place."""
+
+from typing import Any, Protocol
+
+from liveweights import ops
+from liveweights.protocol import Role
+from liveweights.transport.groups import Form
+
+
+class Generation(Protocol):
+    """The scheduler's requests and caches."""
+
+    def settle(self, retract: bool) -> None:
+        """Wait for the device, and optionally send the running requests back to the queue without their KV."""
+
+    def switched(self, role: Role, commit: ops.Commit) -> None:
+        """The weights have changed: fence old prefixes, change the label and flush."""
+
+    def relabel(self, version: str) -> None: ...
+
+    def evict(self, is_held: bool, unavailable: str | None) -> None: ...
+
+    def load(self) -> dict[str, int]: ...
+
+    def observe(self, source: str, seconds: float) -> None: ...
+
+
+class Runners(Protocol):
+    """What SGLang's model runners already do well."""
+
+    @property
+    def form_group(self) -> Form: ...
+
+    def require_updatable(self) -> None: ...
+
+    def check(self, op: ops.Check) -> dict[str, Any] | None: ...
+
+    def read_tensor(self, name: str, rows: int) -> list[Any] | None: ...
+
+    def save_sharded(self, params: dict[str, Any]) -> None: ...
+
+    def save_remote(self, params: dict[str, Any]) -> None: ...

@@ -1,0 +1,318 @@
+"""The weight manager in each scheduler process. Every rank runs each operation, in the same step."""
+
+import contextlib
+import enum
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import msgspec
+
+from liveweights import ops
+from liveweights.core.memory import KV_CACHE, merge, why_unavailable
+from liveweights.errors import Conflict, Kind, LiveWeightsError, UpdateRefused
+from liveweights.ops import Outcome
+from liveweights.protocol import Failure, Receipt, Role
+from liveweights.transport.groups import form_own
+from liveweights.worker import readback
+from liveweights.worker.collaborators import Generation, Runners
+from liveweights.worker.rank import Rank
+from liveweights.worker.served import digest_of
+from liveweights.worker.sources import Sources
+from liveweights.worker.stash import Stash
+from liveweights.worker.tasks import Tasks
+from liveweights.worker.transaction import Transaction
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class _Helper(enum.Enum):
+    """The thread that works on the transaction. It is abandoned when an operation runs out of time."""
+
+    IDLE, AT_WORK, ABANDONED = range(3)
+
+
+@dataclass(kw_only=True, slots=True)
+class WeightManager:
+    rank: Rank
+    tasks: Tasks
+    sources: Sources
+    generation: Generation
+    runners: Runners
+    unavailable: bool = False
+    """Like `writing`, the same on all ranks. While either is set, no forward step runs."""
+    writing: bool = False
+    _helper: _Helper = _Helper.IDLE
+
+    @property
+    def offload_tags(self) -> set[str]:
+        return self.rank.memory.released
+
+    def submit(self, requested: Sequence[ops.AnyOp], reply: Callable[[Outcome], None]) -> None:
+        """Start on the operations, and reply at this step or a later one. Nothing is raised."""
+        self.tasks.start(self._run(requested, reply))
+
+    async def _run(self, requested: Sequence[ops.AnyOp], reply: Callable[[Outcome], None]) -> None:
+        outcome = Outcome()
+        for op in requested:
+            if outcome.failure:
+                if not isinstance(op, ops.Stage):
+                    continue
+                op = ops.Discard(op.source)
+            try:
+                if self._helper is _Helper.ABANDONED and isinstance(op, ops.Begin | ops.Rollback | ops.Release):
+                    raise Conflict(
+                        "An update that ran out of time still waits for its source, such as a disk.", Kind.BUSY
+                    )
+                await _HANDLERS[type(op)](self, op, outcome)
+            except Exception as error:  # One that left this coroutine would end the server.
+                if not isinstance(error, LiveWeightsError):
+                    logger.exception("A weight operation failed.")
+                    error = UpdateRefused(repr(error), Kind.INTERNAL)
+                outcome.failure = outcome.failure or Failure(
+                    message=str(error), kind=error.kind, status_code=error.status_code
+                )
+        outcome.state = merge(self.tasks.gather(self.rank.state(self.sources.groups.names)))
+        self.unavailable = why_unavailable(outcome.state) is not None
+        reply(outcome)
+
+    @property
+    def _transaction(self) -> Transaction:
+        if self.rank.transaction is None:
+            raise Conflict("No transaction is open.")
+        return self.rank.transaction
+
+    async def _begin(self, op: ops.Begin, outcome: Outcome) -> None:
+        self.runners.require_updatable()
+        self.rank.memory.require_weights()
+        if op.base is not None:
+            served = self.rank.model(op.role)
+            if served.contents.digest is None:
+                await self._read_digests(ops.ReadDigests(op.role), Outcome())
+            if served.contents.digest != op.base:
+                raise Conflict(f"The delta's base is {op.base}, but {served.contents.digest} is served.", Kind.BASE)
+        self.rank.begin(
+            op.id,
+            op.role,
+            partial=op.partial,
+            in_place=op.in_place,
+            deferred=op.deferred,
+            loose=op.loose,
+            aliases=op.aliases,
+        )
+
+    async def _unpack(self, op: ops.Unpack, outcome: Outcome) -> None:
+        self._hold()
+        self.tasks.now(self._transaction.go_in_place().unpack)
+
+    async def _stage(self, op: ops.Stage, outcome: Outcome) -> None:
+        transaction, source = self._transaction, op.source
+        if not transaction.loose and (
+            transaction.in_place or (isinstance(source, ops.TensorSource) and source.is_custom)
+        ):
+            self._hold()
+        transaction.source = str(source.__struct_config__.tag)
+        await self._on_helper(lambda: self.sources.stage(source, transaction))
+
+    async def _discard(self, op: ops.Discard, outcome: Outcome) -> None:
+        await self.tasks.later(lambda: self.sources.discard(op.source, "The server refused the update."))
+
+    async def _vote(self, op: ops.Vote, outcome: Outcome) -> None:
+        transaction = self._transaction
+        if not transaction.buckets:
+            self._hold()
+            self.tasks.now(lambda: self.rank.adopt_live_writes(transaction, whole=op.adopts))
+        shares = (
+            self.tasks.now(transaction.vote) if transaction.votes_at_once else await self._on_helper(transaction.vote)
+        )
+        transaction.digest = digest_of(shares)
+        if transaction.claim and transaction.digest and transaction.claim != transaction.digest:
+            raise UpdateRefused(
+                f"The staged digest is {transaction.digest}, not the sender's {transaction.claim}.", Kind.DIGEST
+            )
+        outcome.receipt = transaction.receipt()
+
+    async def _commit(self, op: ops.Commit, outcome: Outcome) -> None:
+        transaction, started = self._transaction, time.perf_counter()
+        served, receipt = transaction.served, transaction.receipt()
+        self._settle(retract=op.in_flight == "retract")
+        held_since = transaction.opened if self.writing else started
+        # Should this fail half way, no step may run before the abort that marks the damage.
+        self.writing = True
+        shares = self.tasks.now(transaction.commit)
+        self.rank.committed(transaction, op.version, transaction.digest or digest_of(shares))
+        self._switched(served.role, op)
+        now = time.perf_counter()
+        self.generation.observe(transaction.source, now - transaction.opened)
+        outcome.receipt = msgspec.structs.replace(
+            receipt,
+            version=served.contents.version,
+            digest=served.contents.digest,
+            pause_seconds=now - held_since,
+        )
+        self.writing = False
+
+    async def _cancel(self, op: ops.Cancel, outcome: Outcome) -> None:
+        if self.rank.transaction:
+            self.rank.transaction.cancelled = True
+
+    async def _abort(self, op: ops.Abort, outcome: Outcome) -> None:
+        if self._helper is _Helper.IDLE:
+            self.writing = False
+            self.tasks.now(self.rank.abort)
+        else:  # It cannot be stopped, and may still write. Its end carries out the abort.
+            self._helper, self._transaction.cancelled = _Helper.ABANDONED, True
+
+    async def _rollback(self, op: ops.Rollback, outcome: Outcome) -> None:
+        started = time.perf_counter()
+        self._settle(retract=op.commit.in_flight == "retract")
+        served = self.rank.model(self.tasks.now(lambda: self.rank.rollback().role)[0])
+        version, digest = served.contents.version, served.contents.digest
+        self._switched(served.role, msgspec.structs.replace(op.commit, version=version))
+        outcome.receipt = Receipt(
+            version=version,
+            digest=digest,
+            transaction=op.commit.epoch,
+            role=served.role,
+            staging=served.method,
+            pause_seconds=time.perf_counter() - started,
+        )
+
+    async def _relabel(self, op: ops.Relabel, outcome: Outcome) -> None:
+        target = self.rank.model("target")
+        target.contents = replace(target.contents, version=op.version)
+        self.generation.relabel(op.version)
+
+    async def _evict(self, op: ops.Evict, outcome: Outcome) -> None:
+        self.generation.evict(self.unavailable or self.writing, op.unavailable)
+
+    async def _load(self, op: ops.Load, outcome: Outcome) -> None:
+        outcome.values = [self.generation.load()]
+
+    async def _describe(self, op: ops.Describe, outcome: Outcome) -> None:
+        outcome.manifest = self.rank.model(op.role).survey.manifest.to_wire()
+
+    async def _read_digests(self, op: ops.ReadDigests, outcome: Outcome) -> None:
+        self.rank.memory.require_weights()
+        served = self.rank.model(op.role)
+        outcome.digests = readback.combine(served, await self.tasks.later(lambda: readback.shares(served)))
+
+    async def _read_tensor(self, op: ops.ReadTensor, outcome: Outcome) -> None:
+        self.rank.memory.require_weights()
+        served = self.rank.model("target")
+        if readback.can_fetch(served, op.name):
+            outcome.values = readback.to_rows(
+                served, op.name, self.tasks.now(lambda: readback.fetch(served, op.name, op.rows))
+            )
+        else:
+            outcome.values = self.tasks.now(lambda: self.runners.read_tensor(op.name, op.rows))[0]
+
+    async def _check(self, op: ops.Check, outcome: Outcome) -> None:
+        self.rank.memory.require_weights()
+        self._settle(retract=False)
+        if op.action == "reset_tensors":
+            self.rank.forget_contents()
+        ranks = self.tasks.now(lambda: self.runners.check(op))
+        outcome.values = ranks if ranks[0] is not None else None
+
+    async def _release(self, op: ops.Release, outcome: Outcome) -> None:
+        self.runners.require_updatable()
+        tags = self.rank.memory.to_release(op.tags)
+        if not tags:
+            return
+        self._settle(retract=True)
+        stashes: list[Stash | None] = []
+        self.tasks.now(lambda: stashes.append(self.rank.stash(tags, op.keep_weights)))
+        if KV_CACHE in tags:
+            self._switched("target", ops.Commit(flush=True, epoch=op.epoch))
+        self.tasks.now(lambda: self.rank.release(tags, op.keep_weights, stashes[0]))
+
+    async def _resume(self, op: ops.Resume, outcome: Outcome) -> None:
+        tags = self.rank.memory.to_resume(op.tags)
+        self.tasks.now(lambda: self.rank.reclaim(tags))
+        self.rank.resumed(tags)
+
+    async def _join_group(self, op: ops.JoinGroup, outcome: Outcome) -> None:
+        groups, form = self.sources.groups, self.runners.form_group if op.stock else form_own
+        rank, formed = op.join.rank_offset + self.sources.rank, []
+        try:
+            await self.tasks.later(lambda: formed.append(groups.join(op.join, rank, form)))
+        except LiveWeightsError:
+            if any(formed):
+                groups.leave(op.join.group)
+            raise
+
+    async def _leave_group(self, op: ops.LeaveGroup, outcome: Outcome) -> None:
+        await self.tasks.later(lambda: self.sources.groups.leave(op.name))
+
+    async def _on_helper(self, work: Callable[[], T]) -> list[T]:
+        self._helper = _Helper.AT_WORK
+        try:
+            return await self.tasks.later(work)
+        finally:
+            was, self._helper = self._helper, _Helper.IDLE
+            if was is _Helper.ABANDONED:
+                await self._abort(ops.Abort(), Outcome())
+
+    def _settle(self, retract: bool) -> None:
+        self.tasks.now(lambda: self.generation.settle(retract))
+
+    def _switched(self, role: Role, commit: ops.Commit) -> None:
+        # The weights have changed by now, so a flush that fails is logged and is no refusal.
+        with contextlib.suppress(LiveWeightsError):
+            self.tasks.now(lambda: self.generation.switched(role, commit))
+
+    def _hold(self) -> None:
+        self.writing = True
+        self._settle(retract=False)
+
+    # `Engine` sends these two over a socket of their own, and SGLang catches what they raise.
+
+    def save_sharded_model(self, params: dict[str, Any]) -> None:
+        self._save(lambda: self.runners.save_sharded(params))
+
+    def save_remote_model(self, params: dict[str, Any]) -> None:
+        self._save(lambda: self.runners.save_remote(params))
+
+    def _save(self, save: Callable[[], None]) -> None:
+        state = merge(self.tasks.gather(self.rank.state([])))
+        if state.weights != "ready" or self.writing:
+            raise Conflict(f"The weights cannot be saved now. {why_unavailable(state) or 'They are being written.'}")
+        self.tasks.now(save)
+
+    def _bypassed(self, request: object) -> None:
+        logger.error("%s went around the tokenizer manager, and is ignored.", type(request).__name__)
+
+    # The scheduler binds these to stock's requests, which the tokenizer manager turns into operations instead.
+    update_weights_from_disk = update_weights_from_distributed = update_weights_from_tensor = _bypassed
+    update_weights_from_ipc = init_weights_update_group = destroy_weights_update_group = _bypassed
+    begin_weight_update = end_weight_update = get_weights_by_name = check_weights = _bypassed
+    release_memory_occupation = resume_memory_occupation = _bypassed
+
+
+_HANDLERS: dict[type, Callable[[WeightManager, Any, Outcome], Awaitable[None]]] = {
+    ops.Begin: WeightManager._begin,
+    ops.Unpack: WeightManager._unpack,
+    ops.Stage: WeightManager._stage,
+    ops.Discard: WeightManager._discard,
+    ops.Vote: WeightManager._vote,
+    ops.Commit: WeightManager._commit,
+    ops.Cancel: WeightManager._cancel,
+    ops.Abort: WeightManager._abort,
+    ops.Rollback: WeightManager._rollback,
+    ops.Relabel: WeightManager._relabel,
+    ops.Evict: WeightManager._evict,
+    ops.Load: WeightManager._load,
+    ops.Describe: WeightManager._describe,
+    ops.ReadDigests: WeightManager._read_digests,
+    ops.ReadTensor: WeightManager._read_tensor,
+    ops.Check: WeightManager._check,
+    ops.Release: WeightManager._release,
+    ops.Resume: WeightManager._resume,
+    ops.JoinGroup: WeightManager._join_group,
+    ops.LeaveGroup: WeightManager._leave_group,
+}

@@ -1,0 +1,97 @@
+"""The second copy of the weights, which staging fills and a commit exchanges with the live one."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import UntypedStorage
+
+from liveweights.core import pages
+from liveweights.core.tensors import as_bytes
+from liveweights.errors import Kind, UpdateRefused
+
+# Small enough to stay in the cache on a CPU, and to need no spare memory to speak of on a device.
+_EXCHANGE_BYTES = {"cpu": 256 << 10, "cuda": 64 << 20}
+
+
+class Shadow:
+    """One storage for each live storage, so tied and shared tensors stay so. Allocated on first use, then reused."""
+
+    def __init__(self, device: torch.device, *, swaps: bool) -> None:
+        self.device = device
+        self.swaps = swaps
+        self._twins: dict[UntypedStorage, UntypedStorage] = {}
+        self._scratch: dict[torch.device, torch.Tensor] = {}
+        self._unpin: list[Callable[[], object]] = []
+
+    def __call__(self, live: UntypedStorage) -> UntypedStorage:
+        return self._twins[live]
+
+    def cover(self, storages: Iterable[UntypedStorage]) -> None:
+        if not (new := [storage for storage in storages if storage not in self._twins]):
+            return
+        on_host = [storage for storage in new if "cpu" in (storage.device.type, self.device.type)]
+        try:
+            # Now, so that a commit needs no memory and cannot fail for the lack of it.
+            for device in {storage.device for storage in new} - self._scratch.keys():
+                self._scratch[device] = _empty(_EXCHANGE_BYTES["cpu" if device.type == "cpu" else "cuda"], device)
+            twins = {live: _empty(live.nbytes(), live.device).untyped_storage() for live in set(new) - set(on_host)}
+            twins.update(zip(on_host, self._allocate_on_host(on_host), strict=True))
+        except (OSError, torch.OutOfMemoryError, torch.cuda.CudaError) as error:
+            raise UpdateRefused(
+                f"No room on {self.device} for a shadow of {sum(storage.nbytes() for storage in new)} bytes. "
+                "Lower --mem-fraction-static, or set LIVEWEIGHTS_SHADOW=host or LIVEWEIGHTS_STAGING=in_place.",
+                Kind.MEMORY,
+            ) from error
+        self._twins.update(twins)
+
+    def swap(self, storages: Iterable[UntypedStorage]) -> None:
+        """Exchange addresses below the tensors, so that every view and alias follows."""
+        for storage in storages:
+            storage._swap_data_ptr_(self._twins[storage])  # type: ignore[attr-defined]
+
+    def exchange(self, storages: Iterable[UntypedStorage]) -> None:
+        """Make the shadow's contents live, and keep the old ones in the shadow. Doing it twice undoes it."""
+        if self.swaps:
+            self.swap(storages)
+            return
+        for storage in storages:
+            scratch = self._scratch[storage.device]
+            step = len(scratch)
+            for live, twin in zip(as_bytes(storage).split(step), as_bytes(self(storage)).split(step), strict=True):
+                old = scratch[: len(live)].copy_(live)
+                live.copy_(twin, non_blocking=True)
+                twin.copy_(old, non_blocking=True)
+        # The next to touch the shadow is a helper thread, on another stream or on the host.
+        for device in self._scratch:
+            if device.type != "cpu":
+                torch.accelerator.current_stream(device).synchronize()
+
+    def vacate(self, storages: Sequence[UntypedStorage]) -> None:
+        """Leave the storages untouched memory, in one mapping: huge pages come back sooner than their own."""
+        with contextlib.suppress(UpdateRefused):  # With no room to map it, their own pages will do.
+            self.cover(storages)
+            self.swap(storages)
+        self.drop()
+
+    def drop(self) -> None:
+        while self._unpin:
+            self._unpin.pop()()
+        # After a swap, a mapping holds live storages too, and outlives its twins.
+        pages.give_back(twin for twin in self._twins.values() if twin.device.type == "cpu")
+        self._twins.clear()
+        self._scratch.clear()
+
+    def _allocate_on_host(self, lives: Sequence[UntypedStorage]) -> list[UntypedStorage]:
+        twins = pages.allocate([live.nbytes() for live in lives])
+        if any(live.device.type == "cuda" for live in lives):
+            # Torch's pinned allocator rounds each size up to a power of two, and keeps what is freed.
+            start, stop, runtime = twins[0].data_ptr(), twins[-1].data_ptr() + twins[-1].nbytes(), torch.cuda.cudart()
+            torch.cuda.check_error(runtime.cudaHostRegister(start, stop - start, 0))
+            self._unpin.append(weakref.finalize(self, runtime.cudaHostUnregister, start))
+        return twins
+
+
+def _empty(nbytes: int, device: torch.device) -> torch.Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, device=device)

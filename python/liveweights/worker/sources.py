@@ -1,0 +1,111 @@
+"""Opens the transport that a request names, on a helper thread, and stages what it yields."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from liveweights.core.tensors import Feed, Spec, buckets_of
+from liveweights.errors import Kind, UpdateRefused, some
+from liveweights.ops import BucketSource, IpcSource, Source, TensorSource
+from liveweights.protocol import DiskSource, RingSource, StoreSource, StreamSource
+from liveweights.transport import broadcast, ipc, ring, tensor
+from liveweights.transport.disk import Checkpoint
+from liveweights.transport.groups import Groups
+from liveweights.worker.pull import store_feed
+from liveweights.worker.transaction import Transaction
+
+CustomLoader = Callable[[torch.nn.Module, list[tuple[str, torch.Tensor]]], Any]
+
+
+@dataclass(kw_only=True)
+class Sources:
+    groups: Groups
+    loads: tensor.Loads
+    custom_loaders: Mapping[str, CustomLoader]
+    device: torch.device
+    device_key: str
+    """The name under which checkpoint-engine lists this rank's socket."""
+    timeout: float
+    tp_rank: int = 0
+    tp_size: int = 1
+    replica: int = 0
+    replicas: int = 1
+
+    @property
+    def rank(self) -> int:
+        """Among the ranks of all replicas."""
+        return self.replica * self.tp_size + self.tp_rank
+
+    def stage(self, source: Source, transaction: Transaction) -> None:
+        if isinstance(source, TensorSource):
+            self._stage_tensors(source, transaction)
+            return
+        with self._open(source, lambda: transaction.cancelled, transaction) as feed:
+            transaction.stage(feed)
+
+    def discard(self, source: Source, reason: str) -> None:
+        with contextlib.suppress(UpdateRefused):
+            if isinstance(source, BucketSource | StreamSource | IpcSource):
+                with self._open(source, lambda: False) as feed:
+                    next(iter(feed.buckets), None)
+                    raise UpdateRefused(reason)
+
+    @contextlib.contextmanager
+    def _open(
+        self, source: Source, cancelled: Callable[[], bool], transaction: Transaction | None = None
+    ) -> Iterator[Feed]:
+        match source:
+            case DiskSource(path=path):
+                checkpoint = Checkpoint(path)
+                yield Feed(buckets=buckets_of(checkpoint), specs=checkpoint.specs)
+            case RingSource(address=address):
+                with ring.receive(address, self.timeout, cancelled) as feed:
+                    yield feed
+            case StreamSource(group=name):
+                with self.groups.using(name) as group, broadcast.receive_stream(group, self.timeout) as feed:
+                    yield feed
+            case BucketSource(name, names, dtypes, shapes, load_format):
+                with self.groups.using(name) as group:
+                    yield broadcast.receive_bucket(group, names, dtypes, shapes, load_format, self.timeout)
+            case IpcSource(addresses):
+                with ipc.receive(
+                    self._own_address(addresses), self.loads, self.device, self.timeout, cancelled
+                ) as feed:
+                    yield feed
+            case StoreSource() if transaction:
+                yield store_feed(source, transaction)
+
+    def _stage_tensors(self, source: TensorSource, transaction: Transaction) -> None:
+        load_format = source.load_format
+        if source.is_custom and load_format not in self.custom_loaders:
+            known = ", ".join(["direct", "flattened_bucket", *self.custom_loaders])
+            raise UpdateRefused(
+                f"Unknown load_format {load_format!r:.200}; expected none, or one of {known}.", Kind.FORMAT
+            )
+        flattened = load_format == "flattened_bucket"
+        tensors = tensor.receive(source.payloads, flattened, self.loads, self._pick, self.timeout)
+        if load_format == "direct":
+            transaction.stage_parameters(tensors)
+        elif load_format is not None and load_format in self.custom_loaders:
+            loader, on_device = self.custom_loaders[load_format], [(n, t.to(self.device)) for n, t in tensors]
+            transaction.stage_custom(lambda model: loader(model, on_device), [name for name, _ in tensors])
+        else:
+            transaction.stage(Feed(buckets=buckets_of(tensors), specs={n: Spec.of(t) for n, t in tensors}))
+
+    def _pick(self, payloads: list[bytes]) -> bytes:
+        if len(payloads) not in (self.tp_size, self.tp_size * self.replicas):
+            message = (
+                f"serialized_named_tensors: expected one payload for each of {self.tp_size} ranks, got {len(payloads)}."
+            )
+            raise UpdateRefused(message, Kind.PAYLOAD)
+        return payloads[self.rank % len(payloads)]
+
+    def _own_address(self, addresses: Mapping[str, str]) -> str:
+        if self.device_key not in addresses:
+            raise UpdateRefused(
+                f"zmq_handles: expected the key {self.device_key}, got {some(addresses) or 'none'}.", Kind.PAYLOAD
+            )
+        return addresses[self.device_key]

@@ -1,0 +1,149 @@
+"""Coroutines that every rank runs in step, on the scheduler's thread, between forward steps.
+
+A helper thread finishes at a different step on each rank, so it never starts a collective. Instead the ranks compare
+notes at each `tick`, and resume a coroutine only once its work is done on all of them. Each piece of work ends the
+same way everywhere: with the results of all ranks, or with the first rank's error.
+"""
+
+import contextlib
+import logging
+import os
+import queue
+import select
+import threading
+import traceback
+import types
+import weakref
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from liveweights.errors import Kind, LiveWeightsError, UpdateRefused, root_cause
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Task = Coroutine[Future[Any], None, None]
+# Threads start as they are needed. Forming a group takes one for as long as its peer stays away.
+_MAX_THREADS = 1024
+
+
+class Tasks:
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        """`group` is a gloo group of the ranks that receive each request in the same step, or None for a lone rank."""
+        self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
+        self._group, self._device = group, device
+        self._owner = threading.current_thread()
+        self._pool = ThreadPoolExecutor(_MAX_THREADS, "liveweights", self._prepare_thread)
+        self._waiting: list[tuple[Task, Future[Any]]] = []
+        self._errands: queue.SimpleQueue[tuple[Callable[[], None], Future[None]]] = queue.SimpleQueue()
+        self.news = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        """Readable once a helper has something for the next `tick`, so that it can be polled beside sockets."""
+        weakref.finalize(self, os.close, self.news).atexit = False
+        self._poll = select.poll()
+        self._poll.register(self.news, select.POLLIN)
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._waiting)
+
+    def start(self, task: Task) -> None:
+        with contextlib.suppress(StopIteration):
+            self._waiting.append((task, task.send(None)))
+
+    def tick(self, patience: float = 0.0) -> None:
+        """With nothing else to do, wait up to `patience` seconds for news: spinning would take the GIL from helpers."""
+        if not self._waiting:
+            return
+        if self._poll.poll(1000 * patience):
+            os.eventfd_read(self.news)
+        if not self._errands.empty():
+            errand, outcome = self._errands.get()
+            try:
+                errand()
+                self._synchronize()
+                outcome.set_result(None)
+            except Exception as error:  # It belongs to the helper that asked.
+                outcome.set_exception(error)
+        done = [future.done() for _, future in self._waiting]
+        if self.size > 1:
+            flags = torch.tensor(done, dtype=torch.uint8)
+            dist.all_reduce(flags, dist.ReduceOp.MIN, self._group)
+            done = flags.tolist()
+        waiting, self._waiting = self._waiting, []
+        for (task, future), finished in zip(waiting, done, strict=True):
+            if finished:
+                self.start(task)
+            else:
+                self._waiting.append((task, future))
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def now(self, work: Callable[[], T]) -> list[T]:
+        """Do the work on this thread."""
+        outcomes = self.gather(self._attempt(work))
+        if errors := [outcome for outcome in outcomes if isinstance(outcome, LiveWeightsError)]:
+            raise root_cause(errors)
+        return outcomes  # type: ignore[return-value]
+
+    @types.coroutine
+    def later(self, work: Callable[[], T]) -> Generator[Future[Any], None, list[T]]:
+        """Do the work on a helper thread, while generation goes on."""
+
+        def synchronized() -> T:
+            try:
+                return work()
+            finally:
+                self._synchronize()
+
+        future = self._pool.submit(synchronized)
+        future.add_done_callback(lambda _: os.eventfd_write(self.news, 1))
+        yield future
+        return self.now(future.result)
+
+    def between_steps(self, errand: Callable[[], None]) -> None:
+        """Run something on the scheduler's thread. The wait is as long as a forward step, which SGLang watches."""
+        if threading.current_thread() is self._owner:
+            errand()
+            return
+        self._synchronize()
+        outcome: Future[None] = Future()
+        self._errands.put((errand, outcome))
+        os.eventfd_write(self.news, 1)
+        outcome.result()
+
+    def _attempt(self, work: Callable[[], T]) -> T | LiveWeightsError:
+        try:
+            return work()
+        except Exception as error:  # Whatever it is, the other ranks must hear of it and the server must go on.
+            if not isinstance(error, LiveWeightsError):
+                logger.exception("A weight operation failed.")
+            _let_go(error)
+            if isinstance(error, LiveWeightsError):
+                return error
+            return UpdateRefused(f"Rank {self.rank} failed with {type(error).__name__}: {error}", Kind.INTERNAL)
+
+    def _prepare_thread(self) -> None:
+        torch.set_grad_enabled(False)
+        if self._device.type != "cpu":
+            module = torch.get_device_module(self._device)
+            module.set_device(self._device)
+            module.set_stream(module.Stream())
+
+    def _synchronize(self) -> None:
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).current_stream().synchronize()
+
+
+def _let_go(error: BaseException | None) -> None:
+    """Until the next collection, an error's frames would hold the sender's memory and a closed group's sockets."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error.__traceback__, error = None, error.__context__

@@ -1,0 +1,113 @@
+"""Find out where a model's own loader puts each checkpoint tensor, by giving it tensors without values.
+
+A tensor subclass sees its operations on whichever thread they run, which a dispatch mode does not: DeepSeek's loader
+copies on a thread pool.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from liveweights.core.digest import Region
+from liveweights.core.tensors import Spec
+from liveweights.worker.model import Model, all_tensors
+from liveweights.worker.plan import Block
+
+aten = torch.ops.aten
+_CPU = torch.device("cpu")
+Part = tuple[str, torch.Tensor]
+"""A checkpoint name, and a meta view whose offset and strides select from that tensor."""
+
+
+@dataclass
+class Trace:
+    blocks: dict[str, list[Block]] = field(default_factory=lambda: defaultdict(list))
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    computed: set[str] = field(default_factory=set)
+    """Tensors that reach the model through anything but a plain copy."""
+
+    def record(self, target: torch.Tensor, parts: Sequence[Part]) -> None:
+        at = int(target.storage_offset()) * target.element_size()
+        plain = target.is_contiguous() and target.numel() == sum(view.numel() for _, view in parts)
+        for name, view in parts:
+            region = _region(view, target.element_size())
+            if not plain or region is None or self.dtypes.setdefault(name, target.dtype) != target.dtype:
+                self.computed.add(name)
+            elif region.nbytes:
+                self.blocks[name].append(Block(region, target.untyped_storage(), at))
+                at += region.nbytes
+
+
+def trace(model: Model, specs: Mapping[str, Spec]) -> Trace:
+    """Whatever the loader does besides moving these tensors, such as zeroing padding, really happens."""
+    result = Trace()
+    views = ((name, torch.empty(spec.shape, dtype=spec.dtype, device="meta")) for name, spec in specs.items())
+    model.load((name, _Probe(result, view, [(name, view)])) for name, view in views)
+    # A tensor that the loader keeps, and never copies, would otherwise pass for one that it ignores.
+    kept = (tensor for tensor in all_tensors(model.modules) if isinstance(tensor, _Probe))
+    result.computed.update(name for probe in kept for name, _ in probe.parts)
+    return result
+
+
+class _Probe(torch.Tensor):
+    """Stands for its `parts` stacked along the first axis, or with none for a value that was computed."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    findings: Trace
+    like: torch.Tensor
+    parts: list[Part]
+
+    def __new__(cls, trace: Trace, like: torch.Tensor, parts: list[Part]) -> "_Probe":
+        probe = torch.Tensor._make_wrapper_subclass(
+            cls, like.shape, strides=like.stride(), storage_offset=like.storage_offset(), dtype=like.dtype, device=_CPU
+        )
+        probe.findings, probe.like, probe.parts = trace, like, parts
+        return probe
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, kwargs = args[0], kwargs or {}
+        probes = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Probe)]
+        trace, parts = probes[0].findings, [part for probe in probes for part in probe.parts]
+        if func is aten.copy_.default and not isinstance(first, _Probe):
+            trace.record(first, parts)
+            return first
+        if func in (aten.clone.default, aten._to_copy.default):
+            return _Probe(trace, first.like, parts)
+        if func.is_view and len(parts) == 1:
+            views = func(first.like, *args[1:], **kwargs)
+            return tree_map_only(torch.Tensor, lambda view: _Probe(trace, view, [(parts[0][0], view)]), views)
+        if not (func is aten.cat.default and args[1:] in ((), (0,)) and len(parts) == len(first) == len(probes)):
+            trace.computed.update(name for name, _ in parts)
+            parts = []
+        if func is aten._local_scalar_dense.default:
+            return 1
+        if func._schema.is_mutable:
+            return first
+        args, kwargs = tree_map_only(torch.Tensor, _without_values, (args, kwargs))
+        return tree_map_only(torch.Tensor, lambda like: _Probe(trace, like, parts), func(*args, **kwargs))
+
+
+def _without_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.like if isinstance(tensor, _Probe) else torch.empty_like(tensor, device="meta")
+
+
+def _region(view: torch.Tensor, size: int) -> Region | None:
+    """The view as rows of consecutive elements, `size` bytes each, if it is that simple."""
+    offset = int(view.storage_offset()) * size
+    if view.is_contiguous():
+        return Region.dense(offset, view.numel() * size)
+    axes: list[tuple[int, int]] = []
+    for length, stride in zip(view.shape, view.stride(), strict=True):
+        if axes and axes[-1][1] == length * stride:
+            axes[-1] = axes[-1][0] * length, stride
+        elif length != 1:
+            axes.append((length, stride))
+    match axes:
+        case [(rows, stride), (run, 1)] if stride > run:
+            return Region(offset, stride * size, rows, run * size)
+    return None

@@ -1,0 +1,163 @@
+"""Real SGLang servers on tiny random models, and what tests ask of them."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+from safetensors.torch import load_file
+
+from liveweights import Publisher
+from liveweights.adapters.process import ServerProcess
+from tests.models import make_checkpoint, make_model
+from tests.server.senders import TensorSender
+from tests.waiting import until
+
+# Environments. They combine: `env=STOCK | OVERLAP`.
+STOCK = {"SGLANG_PLUGINS": "liveweights_cpu"}  # SGLang's own weight updates: the platform without the plugin
+OVERLAP = {"LIVEWEIGHTS_CPU_OVERLAP": "1"}  # the scheduler loop that GPUs use
+MSGPACK = {"SGLANG_USE_PICKLE_IPC": "0"}
+
+# For `make_checkpoint(folder, "llama", seed, **DRAFT_CONFIG)`: the target's vocabulary, in another shape.
+DRAFT_CONFIG = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+ROOT = Path(__file__).parents[2]
+TIMEOUT = 8
+"""How long these servers let a sender stay silent."""
+CUSTOM_LOADER = "loaders.load_doubled"
+PROMPT = [1, 17, 42, 99, 250, 7, 133, 64]
+Q = "model.layers.0.self_attn.q_proj.weight"
+NORM = "model.norm.weight"
+
+
+def standalone_draft(draft_path):
+    """Flags for a STANDALONE draft. On a CPU both models are then served in float32, unless `--dtype` is given."""
+    return [
+        "--speculative-algorithm=STANDALONE",
+        f"--speculative-draft-model-path={draft_path}",
+        "--speculative-num-steps=2",
+        "--speculative-eagle-topk=1",
+        "--speculative-num-draft-tokens=3",
+    ]
+
+
+class Version:
+    """A checkpoint, as a folder and as tensors."""
+
+    def __init__(self, folder, family, seed, **config):
+        self.label = Path(folder).name
+        self.path = str(make_checkpoint(folder, family, seed, **config))
+        self.model = lambda: make_model(family, seed, **config)
+
+    @property
+    def tensors(self):
+        """A copy, which a test may change."""
+        return {name: tensor.clone() for name, tensor in load_file(f"{self.path}/model.safetensors").items()}
+
+
+class Server:
+    """Starts on `start` and returns at once. `with` waits for it, and stops it afterwards."""
+
+    def __init__(self, start, *flags, env=None, key=None):
+        self.start, self.key = start, key
+        env = {
+            "OMP_NUM_THREADS": "1",
+            "LIVEWEIGHTS_TIMEOUT": str(TIMEOUT),
+            "PYTHONPATH": str(ROOT / "tests/server/plugins"),
+            **(env or {}),
+        }
+        flags = [f"--weight-version={start.label}", *flags, *([f"--admin-api-key={key}"] if key else [])]
+        self.process = ServerProcess(start.path, *flags, env=env, timeout=900)
+        self.url = self.process.url
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False, limits=limits)
+        self.pool = ThreadPoolExecutor(32)
+        self._outputs = {}
+
+    def __enter__(self):
+        self.process.__enter__()
+        return self
+
+    def __exit__(self, *exception):
+        self.process.stop()
+        self.pool.shutdown(cancel_futures=True)
+        self.http.close()
+
+    def post(self, path, /, **body):
+        return self.http.post(path, json=body)
+
+    def ok(self, path, /, **body):
+        """The JSON of a reply that must be a 200."""
+        response = self.post(path, **body)
+        assert response.status_code == 200, response.text
+        return response.json() if response.content else None
+
+    def status(self):
+        return self.ok("/weight_status")
+
+    def publisher(self, **options):
+        return Publisher(self.url, api_key=self.key, **options)
+
+    def publish(self, version, **options):
+        with self.publisher() as publisher:
+            return publisher.publish(version.tensors, version.label, **options)
+
+    def send_tensors(self, tensors, **more):
+        """One bucket by stock's route, with the values in the request."""
+        sender = TensorSender(self.url, self.status()["tp_size"], by_value=True)
+        return self.post(sender.route, **sender.request(tensors) | more)
+
+    def generate(self, tokens=4, prompt=PROMPT, **more):
+        return self.ok("/generate", **_greedy(tokens, prompt), **more)
+
+    def stream(self, tokens, prompt=PROMPT):
+        """Start a request, and wait for its first token. Returns a future of its last chunk, and its chunks so far."""
+        chunks = []
+
+        def read():
+            with self.http.stream("POST", "/generate", json=_greedy(tokens, prompt) | {"stream": True}) as response:
+                for line in response.iter_lines():
+                    if line.startswith("data: {"):
+                        chunks.append(json.loads(line[5:]))
+            return chunks[-1]
+
+        last = self.pool.submit(read)
+        until(lambda: chunks or last.done())
+        return last, chunks
+
+    def output(self, tokens=4):
+        """Greedy tokens with their logprobs, with no prefix from the cache."""
+        return logprobs(self.generate(tokens, extra_key=str(time.monotonic_ns())))
+
+    def assert_serves(self, version, label=True):
+        """Serving memory holds this version, and generation is what it was when this server last served it."""
+        with self.publisher() as publisher:
+            assert publisher.verify(version.tensors) == []
+        answer = self.generate(2, extra_key=str(time.monotonic_ns()))
+        assert logprobs(answer) == self._outputs.setdefault(version.path, logprobs(answer))
+        if label:
+            assert answer["meta_info"]["weight_version"] == (version.label if label is True else label)
+
+    def reset(self):
+        """Undo whatever a test left behind."""
+        assert self.process.alive, self.process.log()[-5000:]
+        self.ok("/abort_weight_update")
+        self.ok("/resume_memory_occupation")
+        self.ok("/continue_generation")
+        for group in self.status()["groups"]:
+            self.ok("/destroy_weights_update_group", group_name=group)
+        self.publish(self.start, in_flight="abort")
+        if self.start.path not in self._outputs:
+            self.assert_serves(self.start)
+        return self
+
+
+def logprobs(answer):
+    return [(token, logprob) for logprob, token, _ in answer["meta_info"]["output_token_logprobs"]]
+
+
+def _greedy(tokens, prompt):
+    sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    return {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
