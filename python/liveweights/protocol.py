@@ -8,6 +8,8 @@ from liveweights.errors import UpdateRefused
 
 T = TypeVar("T")
 
+REVISION = 2
+
 MAX_LABEL = 256
 MAX_NAME = 1024
 MAX_PATH = 4096
@@ -54,8 +56,9 @@ class StoreSource(Message, tag="store"):
     version: Label
 
 
-class Publish(Message, kw_only=True):
-    source: DiskSource | RingSource | StreamSource | StoreSource
+class PublishOptions(Message, kw_only=True, omit_defaults=True):
+    """An update, apart from where its tensors come from. Defaults are not sent, so that older servers take it."""
+
     version: Label | None = None
     role: Role = "target"
     partial: bool = False
@@ -68,6 +71,12 @@ class Publish(Message, kw_only=True):
     """False stops after the vote, and leaves the decision to a commit or an abort."""
     transaction: Label | None = None
     owner: Label = "a publisher"
+    canaries: Annotated[int, Meta(ge=0)] = 0
+    """In a rolling commit with a check, how many servers commit before it. The status repeats this. Revision 2."""
+
+
+class Publish(PublishOptions, kw_only=True):
+    source: DiskSource | RingSource | StreamSource | StoreSource
 
 
 class Commit(Message):
@@ -193,6 +202,7 @@ class OpenTransaction(Struct, kw_only=True):
     phase: str
     version: str | None
     seconds: float
+    canaries: int = 0
 
 
 class Following(Struct, kw_only=True):
@@ -215,6 +225,8 @@ class Status(State, kw_only=True):
     dp_size: int
     host: str | None
     """Equal for the processes that can share a ring."""
+    revision: int = 1
+    """Of the protocol. A server refuses a request's fields that are newer than this."""
 
     @property
     def ranks(self) -> int:

@@ -1,4 +1,4 @@
-"""Trains with whichever TRL is on the path, against a running server: `python -m tests.server.trl_runs URL MODEL OUT`."""
+"""Trains with the TRL on the path, against a running server: `python -m tests.server.trl_runs URL MODEL OUT`."""
 
 import inspect
 import itertools

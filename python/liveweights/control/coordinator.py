@@ -47,6 +47,7 @@ class Update:
     held: bool = False
     """It writes in place, so the schedulers run no step until it ends."""
     buckets: int = 0
+    canaries: int = 0
     error: str = ""
     opened: float = field(default_factory=time.monotonic)
     expiry: asyncio.Task[None] | None = None
@@ -58,7 +59,12 @@ class Update:
     def describe(self) -> OpenTransaction:
         seconds = time.monotonic() - self.opened
         return OpenTransaction(
-            id=self.id, owner=self.owner, phase=self.phase, version=self.commit.version, seconds=seconds
+            id=self.id,
+            owner=self.owner,
+            phase=self.phase,
+            version=self.commit.version,
+            seconds=seconds,
+            canaries=self.canaries,
         )
 
 
@@ -75,7 +81,11 @@ class Coordinator:
     async def publish(self, request: Publish) -> Receipt:
         commit = ops.Commit(version=request.version, in_flight=request.in_flight)
         update = Update(
-            owner=request.owner, role=request.role, commit=commit, id=request.transaction or uuid.uuid4().hex
+            owner=request.owner,
+            role=request.role,
+            commit=commit,
+            id=request.transaction or uuid.uuid4().hex,
+            canaries=request.canaries,
         )
         return await self.run(
             update,

@@ -63,6 +63,7 @@ class Service:
             tp_size=link.tp_size,
             dp_size=link.dp_size,
             host=self._host,
+            revision=protocol.REVISION,
         )
 
     async def manifest(self, request: OfRole) -> ManifestInfo:
