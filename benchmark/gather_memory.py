@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from liveweights.gather.gather import gather
+from liveweights.gather import gather
 from liveweights.transport.ring import SLOT_BYTES
 from tests.gather import wrappers
 from tests.gather.ranks import Ranks

@@ -9,9 +9,7 @@ import torch
 import torch.distributed as dist
 
 from liveweights.errors import Conflict
-from liveweights.gather import shards
-from liveweights.gather.gather import gather
-from liveweights.gather.survey import Replicated
+from liveweights.gather import Replicated, gather, shards
 from tests.gather.ranks import Ranks
 
 WHOLE = {str(index): torch.arange(2.0 * index).view(index, 2) for index in range(1, 5)}  # Some shards are empty.

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from liveweights.errors import UpdateRefused
-from liveweights.gather.gather import gather
-from liveweights.gather.survey import Replicated
+from liveweights.gather import Replicated, gather
 from tests.gather.wrappers import assert_same, checkpointed, collect, gathered, saved
 from tests.models import FAMILIES, make_model
 
@@ -137,7 +136,7 @@ def test_bad_input_is_refused_before_delivery(weights, options, message):
 
 def test_a_plain_module_imports_no_framework():
     code = (
-        "import sys, torch; from liveweights.gather.gather import gather;"
+        "import sys, torch; from liveweights.gather import gather;"
         "assert len(gather(torch.nn.Linear(2, 2), lambda _, tensors: list(tensors))) == 2;"
         "assert not {'transformers', 'peft', 'deepspeed', 'torch.distributed.tensor'} & sys.modules.keys()"
     )

@@ -170,7 +170,7 @@ def other_containers():
     with pytest.raises(UpdateRefused, match="state dict under ZeRO-3"):
         gathered(engine.state_dict())
     # The route of partitions that are quantized or on NVMe.
-    held = shards.hold(engine.module.lm_head.weight)
+    held = shards.wrap(engine.module.lm_head.weight)
     held.copies = False
     assert torch.equal(held.read(), expected["model.embed_tokens.weight"])
 

@@ -14,7 +14,7 @@ from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from liveweights.core.tensors import Spec
-from liveweights.gather.gather import gather
+from liveweights.gather import gather
 from liveweights.transport.disk import Checkpoint
 
 TOKENS = torch.arange(3, 27).view(2, 12)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 from liveweights import Publisher, UpdateRefused
-from liveweights.gather.gather import gather
+from liveweights.gather import gather
 from liveweights.trainer.decision import Rolling
 from tests import toy
 from tests.gather.ranks import Ranks

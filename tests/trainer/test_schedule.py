@@ -4,7 +4,7 @@ from transformers import Trainer, TrainingArguments
 
 from liveweights.adapters.callback import PublishCallback
 from liveweights.errors import ServerUnavailable
-from liveweights.gather.gather import gather
+from liveweights.gather import gather
 from liveweights.trainer.schedule import Schedule
 from tests.gather.wrappers import TOKENS, assert_same, collect, gathered, saved, with_lora
 from tests.models import make_model

@@ -10,7 +10,7 @@ from liveweights.protocol import MAX_NAME
 from liveweights.transport.frames import (
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
-    Entry,
+    FrameEntry,
     Header,
     Outgoing,
     Packer,
@@ -95,7 +95,7 @@ def test_a_sender_that_gives_up_says_why():
 
 
 @pytest.mark.parametrize(
-    "data", [b"", b"\x80\x04N.", msgspec.msgpack.encode(Header([Entry("w", "int8", (1,), -1, 1, 0)]))]
+    "data", [b"", b"\x80\x04N.", msgspec.msgpack.encode(Header([FrameEntry("w", "int8", (1,), -1, 1, 0)]))]
 )
 def test_a_damaged_header_is_refused(data):
     with pytest.raises(UpdateRefused, match="header is damaged"):

@@ -18,7 +18,7 @@ from liveweights.core.manifest import MAX_AXES, Manifest
 from liveweights.core.tensors import Spec
 from liveweights.errors import UpdateRefused
 from liveweights.protocol import MAX_GROUPS, MAX_LABEL, MAX_NAME, MAX_PATH, MAX_TENSORS
-from liveweights.transport.frames import MAX_ENTRIES, MAX_HEADER_BYTES, Entry, Header
+from liveweights.transport.frames import MAX_ENTRIES, MAX_HEADER_BYTES, FrameEntry, Header
 from liveweights.transport.ring import SLOT_BYTES, Ring, RingSender
 from tests import toy
 from tests.standin import StandInProcess
@@ -111,7 +111,7 @@ def test_bodies(server):
 
 
 def entry(name=toy.NORM, dtype="bfloat16", shape=(64,), offset=0, nbytes=128, start=0, delta_bytes=None):
-    return Entry(name, dtype, shape, offset, nbytes, start, delta_bytes)
+    return FrameEntry(name, dtype, shape, offset, nbytes, start, delta_bytes)
 
 
 FRAMES = {

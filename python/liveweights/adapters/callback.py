@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from liveweights.gather.survey import Replicated
+from liveweights.gather import Replicated
 from liveweights.trainer.schedule import Publishes, Schedule
 
 

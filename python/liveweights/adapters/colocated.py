@@ -13,7 +13,7 @@ from liveweights.adapters.process import ServerProcess
 from liveweights.adapters.sampler import Sampler
 from liveweights.core.tensors import Spec
 from liveweights.errors import Conflict, ServerUnavailable
-from liveweights.gather.gather import Stream, Weights, gather
+from liveweights.gather import TensorStream, Weights, gather
 from liveweights.protocol import InFlight, Receipt
 from liveweights.trainer.manifests import admit
 from liveweights.trainer.publisher import Publisher
@@ -63,7 +63,7 @@ class ColocatedEngine:
         """As `Publisher.publish`. With a sharded model, the other ranks call that on `url` meanwhile."""
         publish = functools.partial(self.publisher.publish, version=version, partial=partial, in_flight=in_flight)
 
-        def publish_a_copy(specs: dict[str, Spec] | None, stream: Stream) -> Receipt:
+        def publish_a_copy(specs: dict[str, Spec] | None, stream: TensorStream) -> Receipt:
             assert self._copy is not None
             manifest, pairs = self.publisher.manifest(), []
             for name, tensor in admit(manifest, specs, stream, partial=partial):

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 from liveweights.adapters.completion import Completion, Prompt, completions, generate_request
 from liveweights.adapters.sampler import Sampler, Servers
 from liveweights.errors import Conflict, UpdateRefused
-from liveweights.gather.gather import Weights
+from liveweights.gather import Weights
 from liveweights.protocol import InFlight, Receipt
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from liveweights.adapters.completion import Completion, Prompt, completions, gen
 from liveweights.adapters.sampler import Sampler, Servers
 from liveweights.core.tensors import Spec, dtype_name, parse_dtype
 from liveweights.errors import Kind, LiveWeightsError, ServerUnavailable, UpdateRefused, some
-from liveweights.gather.gather import Weights
+from liveweights.gather import Weights
 from liveweights.protocol import Receipt, Status
 
 # vLLM's names for sampling parameters, where SGLang has others.

@@ -24,7 +24,7 @@ from liveweights.fleet.keeper import Keeper
 from liveweights.fleet.local import connected
 from liveweights.fleet.member import Blueprint, Instance, Member, MemberStatus
 from liveweights.fleet.router import Router
-from liveweights.gather.gather import Stream
+from liveweights.gather import TensorStream
 from liveweights.protocol import Done, InFlight, Publish, Receipt
 from liveweights.store import Store
 from liveweights.trainer.client import Server
@@ -183,7 +183,7 @@ class Fleet(Publisher):
         self._parts.close()
 
     def _prepare(
-        self, request: Publish, rolling: Rolling | None, specs: Specs, stream: Stream
+        self, request: Publish, rolling: Rolling | None, specs: Specs, stream: TensorStream
     ) -> tuple[Update, NamedTensors]:
         with self._updating(whole=request.role == "target" and not request.partial):
             update, tensors = super()._prepare(request, rolling, specs, stream)

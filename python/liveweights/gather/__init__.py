@@ -1,1 +1,11 @@
-"""From a trainer's model to named tensors: through FSDP, ZeRO-3, PEFT and other wrappers."""
+"""From a trainer's model to named tensors: through FSDP, ZeRO-3, PEFT and other wrappers.
+
+Start at `stream.gather`. `module` finds a module's tensors, `shards` and `lora` read one of them whole, and `ranks`
+keeps the trainer's ranks in step meanwhile.
+"""
+
+from liveweights.gather.module import ModuleTensors, Replicated
+from liveweights.gather.ranks import JointCall
+from liveweights.gather.stream import TensorStream, Weights, gather, gather_jointly
+
+__all__ = ["JointCall", "ModuleTensors", "Replicated", "TensorStream", "Weights", "gather", "gather_jointly"]

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from liveweights.errors import Kind, UpdateRefused
-from liveweights.gather.shards import Held
+from liveweights.gather.shards import RankTensor
 
-Read = Callable[[Held], torch.Tensor]
+Read = Callable[[RankTensor], torch.Tensor]
 
 _LAYERS = "peft.tuners.lora.layer"
 _MERGEABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -16,18 +16,21 @@ _BLOCK_ELEMENTS = 1 << 20  # The sum is taken in fp32, so only a block at a time
 ADVICE = "Only plain LoRA and rsLoRA on unquantized linear, embedding and expert weights are merged exactly."
 
 
-class _Delta(NamedTuple):
+class _LowRank(NamedTuple):
     """`scale * left @ right` for each expert, where `arrange` makes those two batches from PEFT's factors."""
 
-    factors: tuple[Held, ...]
+    factors: tuple[RankTensor, ...]
     scale: float
     arrange: Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
 
-class Adapted:
-    """A weight that an adapter adds to or stands in for. `origin` is the weight of the base model."""
+class LoraWeight:
+    """A weight that an adapter adds to or replaces. Each trainer rank merges it, a block at a time, when it is read.
 
-    def __init__(self, origin: Held, base: Held, deltas: tuple[_Delta, ...] = ()) -> None:
+    `origin` is the base model's weight. `base` is what the deltas are added to: that, or a `modules_to_save` copy.
+    """
+
+    def __init__(self, origin: RankTensor, base: RankTensor, deltas: tuple[_LowRank, ...] = ()) -> None:
         self.origin, self.base, self.deltas = origin, base, deltas
         self.spec = base.spec
         # Tied adapters hold the same factors, transposed and exchanged.
@@ -57,11 +60,12 @@ class Adapted:
         return merged
 
 
-Source = Held | Adapted
+ModelTensor = RankTensor | LoraWeight
+"""A tensor of the trainer's model, not yet read."""
 
 
-def origin(source: Source) -> Held:
-    return source.origin if isinstance(source, Adapted) else source
+def origin(tensor: ModelTensor) -> RankTensor:
+    return tensor.origin if isinstance(tensor, LoraWeight) else tensor
 
 
 def check_model(model: Any) -> None:
@@ -74,7 +78,19 @@ def check_model(model: Any) -> None:
             )
 
 
-def saved_module(wrapper: Any, inside: dict[str, Source]) -> dict[str, Source]:
+def check_ties(tensors: dict[str, ModelTensor]) -> None:
+    """A server that ties two weights keeps one of them, so an adapter must not have made them differ."""
+    adapted = {tensor.origin.identity: name for name, tensor in tensors.items() if isinstance(tensor, LoraWeight)}
+    for name, tensor in tensors.items() if adapted else ():
+        if (other := adapted.get(origin(tensor).identity)) and tensors[other].identity != tensor.identity:
+            raise UpdateRefused(
+                f"{other} is tied to {name}, but the adapter changes them apart. Use ensure_weight_tying=True "
+                "in the LoraConfig, or set tie_word_embeddings=False on the trainer's model and the server's.",
+                Kind.ADAPTER,
+            )
+
+
+def saved_module(wrapper: Any, inside: dict[str, ModelTensor]) -> dict[str, ModelTensor]:
     """The tensors of the copy that a `modules_to_save` wrapper runs. `inside` holds all of the wrapper's."""
     if type(wrapper).__name__.removeprefix("FSDP") != "ModulesToSaveWrapper":
         raise UpdateRefused(f"{type(wrapper).__name__} cannot be merged. {ADVICE}", Kind.ADAPTER)
@@ -82,12 +98,12 @@ def saved_module(wrapper: Any, inside: dict[str, Source]) -> dict[str, Source]:
     if wrapper.disable_adapters or not active or any(name not in wrapper.modules_to_save for name in active):
         return original
     return {
-        name: Adapted(origin(original.get(name, saved)), *_parts(saved))
+        name: LoraWeight(origin(original.get(name, saved)), *_parts(saved))
         for name, saved in _under(f"modules_to_save.{active[0]}.", inside).items()
     }
 
 
-def merged_layer(layer: Any, inside: dict[str, Source]) -> dict[str, Source]:
+def merged_layer(layer: Any, inside: dict[str, ModelTensor]) -> dict[str, ModelTensor]:
     """The tensors of a tuner layer's base layer, with what its forward pass adds to them."""
     weights = _under("base_layer.", inside)
     kind = next(cls for cls in type(layer).__mro__ if cls.__module__.startswith("peft."))
@@ -102,8 +118,8 @@ def merged_layer(layer: Any, inside: dict[str, Source]) -> dict[str, Source]:
         if name not in weights or weights[name].spec.dtype not in _MERGEABLE:
             raise UpdateRefused(f"adapter {adapter!r} needs an unquantized {name} to be merged into.", Kind.ADAPTER)
         base, deltas = _parts(weights[name])
-        delta = _Delta(tuple(origin(inside[factor]) for factor in factors), float(layer.scaling[adapter]), arrange)
-        weights[name] = Adapted(origin(weights[name]), base, (*deltas, delta))
+        delta = _LowRank(tuple(origin(inside[factor]) for factor in factors), float(layer.scaling[adapter]), arrange)
+        weights[name] = LoraWeight(origin(weights[name]), base, (*deltas, delta))
 
     for adapter in layer.active_adapters:
         if adapter in layer.lora_variant:
@@ -136,9 +152,9 @@ def _transposed(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.T
     return a.T[None], b.T[None]
 
 
-def _parts(source: Source) -> tuple[Held, tuple[_Delta, ...]]:
-    return (source.base, source.deltas) if isinstance(source, Adapted) else (source, ())
+def _parts(tensor: ModelTensor) -> tuple[RankTensor, tuple[_LowRank, ...]]:
+    return (tensor.base, tensor.deltas) if isinstance(tensor, LoraWeight) else (tensor, ())
 
 
-def _under(prefix: str, sources: dict[str, Source]) -> dict[str, Source]:
-    return {name.removeprefix(prefix): source for name, source in sources.items() if name.startswith(prefix)}
+def _under(prefix: str, tensors: dict[str, ModelTensor]) -> dict[str, ModelTensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

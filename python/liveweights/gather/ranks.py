@@ -26,6 +26,8 @@ _LINGER_SECONDS = 5.0
 
 
 class _Outcome(NamedTuple):
+    """How a call ended for all ranks, and the rank that said so."""
+
     result: Any = None
     error: Exception | None = None
     rank: int = 0
@@ -35,15 +37,18 @@ def initialized() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-class Ranks:
-    """One call that all ranks of the default process group make together. `timeout` bounds each wait in it."""
+class JointCall:
+    """One call that all ranks of the default process group make together. `timeout` bounds each wait in it.
 
-    def __init__(self, timeout: float, apart: str | None = None) -> None:
-        """Calls under the name `apart` have their own rounds and connection, so another thread can make them."""
+    Each rank makes its own, and uses it from one thread. It owns that rank's place in the rounds of votes.
+    """
+
+    def __init__(self, timeout: float, channel: str | None = None) -> None:
+        """Calls on a named `channel` have their own rounds and connection, so another thread can make them."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._timeout = timeout
+        self.timeout = timeout
         store = dist.distributed_c10d._get_default_store()
-        prefix, store = (f"liveweights-{apart}", store.clone()) if apart else ("liveweights", store)
+        prefix, store = (f"liveweights-{channel}", store.clone()) if channel else ("liveweights", store)
         self._store = torch._C._distributed_c10d.PrefixStore(prefix, store)
         self._round = 0
         self._outcome: _Outcome | None = None
@@ -72,7 +77,7 @@ class Ranks:
             raise self._outcome.error
         return cast(T, self._outcome.result)
 
-    def from_first(self, work: Callable[[], T]) -> T:
+    def run_on_rank_0(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give every rank its result or its error."""
         return self.run(work if self.rank == 0 else lambda: cast(T, None))
 
@@ -86,7 +91,7 @@ class Ranks:
         raise self._why()
 
     def _join(self) -> None:
-        # A round that was decided before this rank came is one that the others gave up on.
+        # Skip the rounds of earlier calls, which the other ranks gave up on before this one arrived.
         self._advance()
         while self._store.check([self._key("verdict")]):
             self._advance()
@@ -106,7 +111,7 @@ class Ranks:
     def _arrive(self, value: int) -> None:
         total, count = divmod(self._store.add(self._key("votes"), (value << _COUNT_BITS) + 1), 1 << _COUNT_BITS)
         if count == self.size:
-            for back in (1, 2):  # A round that ended a call had no last arrival to tidy up after it.
+            for back in (1, 2):  # Two rounds, since nobody deletes keys in the round that ends a call.
                 self._store.delete_key(self._key("votes", back))
                 self._store.delete_key(self._key("verdict", back))
             self._propose(pickle.dumps(total))
@@ -117,12 +122,12 @@ class Ranks:
     def _decide(self, value: int) -> int | None:
         self._arrive(value)
         try:
-            self._store.wait([self._key("verdict")], timedelta(seconds=self._timeout))
+            self._store.wait([self._key("verdict")], timedelta(seconds=self.timeout))
             verdict = self._store.get(self._key("verdict"))
         except RuntimeError:  # Each kind of store has its own subclass for a timeout.
             late = (str(rank) for rank in range(self.size) if self._store.add(f"round/{rank}", 0) < self._round)
             message = (
-                f"Waited {self._timeout:g} s for trainer rank {some(late)}, which is slow, has died or never called. "
+                f"Waited {self.timeout:g} s for trainer rank {some(late)}, which is slow, has died or never called. "
                 "Every rank must publish a DDP or sharded model. Ask the server which version it is serving."
             )
             verdict = self._propose(pickle.dumps(_Outcome(error=LiveWeightsError(message, Kind.RANKS), rank=self.rank)))
@@ -137,7 +142,7 @@ class Ranks:
         if self._outcome is None:
             try:
                 self._advance()
-                self._leave(pickle.loads(self._propose(_portable(proposal))))
+                self._leave(pickle.loads(self._propose(_pickled(proposal))))
             except dist.DistError as error:
                 message = f"Lost the process group's store, so the trainer rank that hosts it has died ({error})."
                 self._outcome = _Outcome(error=LiveWeightsError(message, Kind.RANKS), rank=self.rank)
@@ -153,14 +158,14 @@ class Ranks:
             self._advance()
             self._arrive(0)
             if self.rank == 0:
-                self._store.wait([self._key("verdict")], timedelta(seconds=min(self._timeout, _LINGER_SECONDS)))
+                self._store.wait([self._key("verdict")], timedelta(seconds=min(self.timeout, _LINGER_SECONDS)))
 
 
 class _Ended(Exception):
     """Unwinds a rank's work once rank 0 has the result."""
 
 
-def _portable(outcome: _Outcome) -> bytes:
+def _pickled(outcome: _Outcome) -> bytes:
     try:
         data = pickle.dumps(outcome)
         pickle.loads(data)  # Many exceptions can be dumped but not rebuilt.

@@ -18,8 +18,11 @@ _CPU_PART_BYTES = 1 << 20
 _DEVICE_PART_BYTES = 64 << 20
 
 
-class Held:
-    """A tensor that this rank holds whole. Equal identities mean tied weights."""
+class RankTensor:
+    """A reference to a tensor in one trainer rank's memory. This class is for a whole one, and subclasses for shards.
+
+    Tensors with equal `identity` are tied.
+    """
 
     __slots__ = ("identity", "local", "spec")
     sharded = False
@@ -43,7 +46,9 @@ class Held:
         return self.local.untyped_storage()._cdata, self.local.storage_offset()
 
 
-class _DTensor(Held):
+class _DTensor(RankTensor):
+    """A shard under FSDP2 or tensor parallelism."""
+
     sharded = True
 
     def __init__(self, tensor: Any) -> None:
@@ -71,8 +76,8 @@ class _DTensor(Held):
         return [self._tensor.device_mesh.get_group(dim) for dim in self._split]
 
 
-class _Zero3(Held):
-    """Read from the partitions, since `GatheredParameters` fails on a parameter that is being prefetched."""
+class _Zero3(RankTensor):
+    """A ZeRO-3 partition. It is read directly, since `GatheredParameters` fails during a prefetch."""
 
     sharded = True
 
@@ -99,7 +104,7 @@ class _Zero3(Held):
         return self.identity
 
 
-class _Flat(Held):
+class _Flat(RankTensor):
     """One parameter of an FSDP1 unit. `summon_full_params` would gather the unit, which may be the whole model."""
 
     sharded = copies = True
@@ -142,28 +147,28 @@ class _Flat(Held):
         return self.identity
 
 
-def _kind(tensor: object) -> type[Held]:
+def _kind(tensor: object) -> type[RankTensor]:
     kind = type(tensor)
     if kind is torch.Tensor:
-        return Held
+        return RankTensor
     if "ds_id" in getattr(tensor, "__dict__", ()):
         return _Zero3
     if kind is not torch.nn.Parameter:
         dtensors = sys.modules.get("torch.distributed.tensor")  # Slow to import, and without it there are none.
         if dtensors and isinstance(tensor, dtensors.DTensor):
             return _DTensor
-    return Held
+    return RankTensor
 
 
 def is_sharded(value: object) -> bool:
-    return _kind(value) is not Held
+    return _kind(value) is not RankTensor
 
 
-def hold(tensor: torch.Tensor) -> Held:
+def wrap(tensor: torch.Tensor) -> RankTensor:
     return _kind(tensor)(tensor)
 
 
-def flat_parameters(handle: Any) -> Iterator[tuple[torch.nn.Module, str, Held]]:
+def flat_parameters(handle: Any) -> Iterator[tuple[torch.nn.Module, str, RankTensor]]:
     """The parameters that an FSDP1 unit has flattened, each with its module and its name there."""
     flat = handle.flat_param
     offsets = zip(handle._get_flat_param_offsets(), flat._is_padding_mask, strict=True)
@@ -179,7 +184,7 @@ def flat_parameters(handle: Any) -> Iterator[tuple[torch.nn.Module, str, Held]]:
 def _allocate(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     if device.type != "cpu" or numel == 0:
         return torch.empty(numel, dtype=dtype, device=device)
-    # What malloc is given back stays resident, and over a model's worth of tensors that adds up.
+    # Not malloc, which keeps freed memory resident: over all of a model's tensors that adds up.
     return torch.frombuffer(mmap.mmap(-1, numel * dtype.itemsize, flags=mmap.MAP_PRIVATE), dtype=dtype)
 
 
@@ -199,7 +204,7 @@ def _concatenate(
 
 @contextlib.contextmanager
 def deadline(groups: list[dist.ProcessGroup], seconds: float) -> Iterator[None]:
-    """Shorten the groups' own timeouts, for the rank that fails after a vote and before its collective."""
+    """Shorten the groups' own timeouts, in case a rank fails between a vote and its collective."""
     limit = timedelta(seconds=seconds)
     with contextlib.ExitStack() as restore:
         for group in groups:

@@ -11,7 +11,7 @@ import torch
 
 from liveweights.core.tensors import NamedTensors, Patch, Piece, Spec
 from liveweights.errors import Kind, UpdateRefused
-from liveweights.gather.gather import Stream, Weights, gather, with_twins
+from liveweights.gather import TensorStream, Weights, gather
 from liveweights.protocol import MAX_LABEL
 from liveweights.store import huggingface
 from liveweights.store.backend import Backend
@@ -64,9 +64,9 @@ class Store:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise UpdateRefused(f"dtype: expected a float dtype such as torch.bfloat16, got {dtype!r}.", Kind.STORE)
 
-        def deliver(specs: dict[str, Spec] | None, stream: Stream) -> Version:
+        def deliver(specs: dict[str, Spec] | None, stream: TensorStream) -> Version:
             # A tied head is left out, as in a checkpoint. Any other second name of a tensor is kept.
-            tensors = with_twins(specs, stream, lambda _, name: name != "lm_head.weight")[1] if specs else stream
+            tensors = stream.with_tied_names(specs, lambda _, name: name != "lm_head.weight")[1] if specs else stream
             side_files = huggingface.side_files(files) | huggingface.side_files(weights)
             return self._publish(tensors, label, dtype, keyframe, side_files)
 

@@ -9,7 +9,7 @@ import torch
 
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors, Spec
-from liveweights.gather.ranks import Ranks
+from liveweights.gather import JointCall
 from liveweights.protocol import Receipt
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Background:
             captured.append((name, self._copies[name].copy_(tensor.detach())))
         return captured
 
-    def start(self, send: Callable[[], Receipt], ranks: Ranks | None) -> Future[Receipt]:
+    def start(self, send: Callable[[], Receipt], ranks: JointCall | None) -> Future[Receipt]:
         """With `ranks`, rank 0 sends, and the future of every rank ends alike."""
         future: Future[Receipt] = Future()
         future.set_running_or_notify_cancel()
@@ -47,7 +47,7 @@ class Background:
         def run() -> None:
             try:
                 with torch.cuda.device(device):
-                    future.set_result(ranks.from_first(send) if ranks else send())
+                    future.set_result(ranks.run_on_rank_0(send) if ranks else send())
             except BaseException as error:
                 # A loop that never looks at the future must still hear that its servers have gone stale.
                 logger.error("An update failed in the background: %s", error)

@@ -7,7 +7,7 @@ import msgspec
 from liveweights import protocol
 from liveweights.core.tensors import Spec
 from liveweights.errors import Conflict, Kind
-from liveweights.gather.gather import Stream
+from liveweights.gather import TensorStream
 from liveweights.protocol import Publish, Receipt, Status
 from liveweights.trainer import recovery
 from liveweights.trainer.client import Server
@@ -45,7 +45,7 @@ class Leveler:
         self._request = msgspec.structs.replace(request, version=self._version.label)
         self._stragglers = {s: status for s, status in self._settled.targets.items() if not self._version.is_on(status)}
 
-    def from_weights(self, specs: dict[str, Spec] | None, stream: Stream) -> Leveling:
+    def from_weights(self, specs: dict[str, Spec] | None, stream: TensorStream) -> Leveling:
         if not self._stragglers:
             return self._report({})
         self._roster.needed = 1

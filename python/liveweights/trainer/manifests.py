@@ -8,7 +8,7 @@ from liveweights.core import digest
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors, Spec
 from liveweights.errors import Kind, UpdateRefused, some
-from liveweights.gather.gather import Stream, with_twins
+from liveweights.gather import TensorStream
 from liveweights.protocol import Digests, ManifestInfo, OfRole, Role
 from liveweights.trainer.client import Server
 from liveweights.trainer.roster import Roster, Targets, commonest
@@ -47,7 +47,7 @@ class Manifests:
 
 
 def admit(
-    manifest: Manifest, specs: Mapping[str, Spec] | None, stream: Stream, *, partial: bool, note: str = ""
+    manifest: Manifest, specs: Mapping[str, Spec] | None, stream: TensorStream, *, partial: bool, note: str = ""
 ) -> NamedTensors:
     """The tensors to send. They are checked now, or one by one if they are not known in advance."""
     if specs is None:
@@ -62,7 +62,7 @@ def admit(
     return tensors
 
 
-def may_use_aliases(manifest: Manifest, specs: Mapping[str, Spec] | None, stream: Stream) -> bool:
+def may_use_aliases(manifest: Manifest, specs: Mapping[str, Spec] | None, stream: TensorStream) -> bool:
     if not manifest.aliases or specs is None:
         return bool(manifest.aliases)
     return not manifest.aliases.keys().isdisjoint(_as_sent(manifest, specs, stream)[0])
@@ -91,9 +91,11 @@ def differing(roster: Roster, targets: Targets, role: Role, manifest: Manifest, 
     return list(dict.fromkeys(wrong))
 
 
-def _as_sent(manifest: Manifest, specs: Mapping[str, Spec], stream: Stream) -> tuple[dict[str, Spec], NamedTensors]:
+def _as_sent(
+    manifest: Manifest, specs: Mapping[str, Spec], stream: TensorStream
+) -> tuple[dict[str, Spec], NamedTensors]:
     """Memory under two names is sent once only if the server holds it once too."""
-    return with_twins(specs, stream, lambda first, twin: manifest.parts(twin) not in ([], manifest.parts(first)))
+    return stream.with_tied_names(specs, lambda first, other: manifest.parts(other) not in ([], manifest.parts(first)))
 
 
 def _checked(manifest: Manifest, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:

@@ -16,8 +16,7 @@ from liveweights import protocol
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors, Spec
 from liveweights.errors import LiveWeightsError, UpdateRefused
-from liveweights.gather.gather import Stream, Weights, gather, gather_jointly
-from liveweights.gather.ranks import Ranks
+from liveweights.gather import JointCall, TensorStream, Weights, gather, gather_jointly
 from liveweights.protocol import Done, InFlight, Publish, Receipt, Role, Status
 from liveweights.trainer import recovery
 from liveweights.trainer.background import Background
@@ -97,7 +96,7 @@ class Publisher:
         Without a `version`, the label is made up. `progress` gets the size of each tensor once it is sent.
         """
 
-        def send(specs: Specs, stream: Stream) -> Receipt:
+        def send(specs: Specs, stream: TensorStream) -> Receipt:
             request = self._request(version, partial, role, in_flight, rolling)
             update, tensors = self._prepare(request, rolling, specs, stream)
             return self._note(update.run(reported(tensors, progress) if progress else tensors))
@@ -120,7 +119,7 @@ class Publisher:
         """Like `publish`, but returns once the weights are checked and copied, so that the trainer may change them."""
         captured: list[tuple[Update, NamedTensors]] = []
 
-        def capture(specs: Specs, stream: Stream) -> str:
+        def capture(specs: Specs, stream: TensorStream) -> str:
             request = self._request(version, partial, role, in_flight, rolling)
             update, tensors = self._prepare(request, rolling, specs, stream)
             captured.append((update, self._background.capture(update.manifest, tensors)))
@@ -132,12 +131,12 @@ class Publisher:
 
         with self._turn():
             sender, jointly = gather_jointly(weights, capture, rename=rename, keep=keep, timeout=self._timeout)
-            return self._background.start(send, Ranks(self._timeout, apart=sender) if jointly else None)
+            return self._background.start(send, JointCall(self._timeout, channel=sender) if jointly else None)
 
     def verify(self, weights: Weights, role: Role = "target", *, rename: Rename = None, keep: Keep = None) -> list[str]:
         """The names whose values in serving memory differ from these, on any rank of any server."""
 
-        def compare(specs: Specs, stream: Stream) -> list[str]:
+        def compare(specs: Specs, stream: TensorStream) -> list[str]:
             roster = self._roster()
             manifest, targets = self._manifests.shared_by(roster, roster.statuses(), role)
             names = differing(roster, targets, role, manifest, admit(manifest, specs, stream, partial=True))
@@ -258,7 +257,7 @@ class Publisher:
         )
 
     def _prepare(
-        self, request: Publish, rolling: Rolling | None, specs: Specs, stream: Stream
+        self, request: Publish, rolling: Rolling | None, specs: Specs, stream: TensorStream
     ) -> tuple[Update, NamedTensors]:
         """Whatever can be refused before any bytes move."""
         started, roster = time.perf_counter(), self._roster()

@@ -6,9 +6,8 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 
 from liveweights.core.digest import tensor_digest
-from liveweights.gather import ranks
-from liveweights.gather.lora import Adapted, Source
-from liveweights.gather.survey import Survey
+from liveweights.gather import ModuleTensors, ranks
+from liveweights.gather.lora import LoraWeight, ModelTensor
 
 R = TypeVar("R", covariant=True)
 
@@ -53,25 +52,25 @@ class Schedule(Generic[R]):
         return receipt
 
     def _compare(self, model: torch.nn.Module) -> tuple[bool, Hashable]:
-        survey = Survey(model)
+        survey = ModuleTensors(model)
         state = None
 
         def differs() -> bool:
             nonlocal state
             survey.check()
-            distinct = {source.identity: (name, source) for name, source in survey.sources.items()}
+            distinct = {source.identity: (name, source) for name, source in survey.tensors.items()}
             state = tuple((name, _state(source)) for name, source in distinct.values())
             return state != self._published
 
         if not (survey.collective and ranks.initialized()):
             return differs(), state
-        group = ranks.Ranks(self._timeout)
+        group = ranks.JointCall(self._timeout)
         return group.run(lambda: group.vote(differs()) > 0), state
 
 
-def _state(source: Source) -> Hashable:
+def _state(source: ModelTensor) -> Hashable:
     """Stands for the values that this rank holds. Version counters would miss writes through `.data`."""
-    if isinstance(source, Adapted):
+    if isinstance(source, LoraWeight):
         return _state(source.base), *((delta.scale, *map(_state, delta.factors)) for delta in source.deltas)
     if not source.resident:
         return object()

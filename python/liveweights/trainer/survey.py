@@ -1,5 +1,5 @@
 """Where users import `Replicated` from."""
 
-from liveweights.gather.survey import Replicated
+from liveweights.gather import Replicated
 
 __all__ = ["Replicated"]

@@ -19,7 +19,7 @@ _PATCHED_BYTES = 16 << 20
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class Entry(msgspec.Struct, array_like=True):
+class FrameEntry(msgspec.Struct, array_like=True):
     name: str
     dtype: str
     shape: tuple[Count, ...]
@@ -31,7 +31,7 @@ class Entry(msgspec.Struct, array_like=True):
 
 
 class Header(msgspec.Struct, array_like=True):
-    entries: list[Entry] = []
+    entries: list[FrameEntry] = []
     nbytes: Count = 0
     last: bool = False
     digest: str | None = None
@@ -84,7 +84,7 @@ class Packer:
                 kernels.stream(source.data_ptr() + start * size, slot.data_ptr() + offset, count * size)
             else:
                 slot[offset : offset + count * size].view(dtype).copy_(source.detach().view(-1)[start : start + count])
-            entry = Entry(item.name, dtype_name(spec.dtype), spec.shape, offset, count * size, start, delta_bytes)
+            entry = FrameEntry(item.name, dtype_name(spec.dtype), spec.shape, offset, count * size, start, delta_bytes)
             self._header.entries.append(entry)
             self._header.nbytes += -(-entry.nbytes // _ALIGNMENT) * _ALIGNMENT
             is_full = self._header.nbytes >= slot.numel() or len(self._header.entries) == MAX_ENTRIES
