@@ -5,15 +5,21 @@ PIP := $(BIN)/python -m pip
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH):$(CURDIR)/.venv/tools/bin
 
-.PHONY: demo test lint benchmark compat example soak install
+.PHONY: demo test test-all versions lint benchmark compat example soak install
 
 demo: .venv/server.done
 	liveweights demo
 
-test: export OMP_NUM_THREADS = 1
+test test-all versions: export OMP_NUM_THREADS = 1
+
 test: install
-	pytest tests --ignore tests/server
-	pytest tests/server
+	pytest -m "not slow" $(ARGS)
+
+test-all: install
+	pytest $(ARGS)
+
+versions: install
+	python -m tests.versions $(ARGS)
 
 lint: .venv/dev.done
 	ruff check .

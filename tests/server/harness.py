@@ -1,6 +1,8 @@
 """Real SGLang servers on tiny random models, and what tests ask of them."""
 
+import contextlib
 import json
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +13,7 @@ from safetensors.torch import load_file
 from liveweights import Publisher
 from liveweights.adapters.process import ServerProcess
 from tests.models import make_checkpoint, make_model
+from tests.server.forking import forked_starts
 from tests.server.senders import TensorSender
 from tests.waiting import until
 
@@ -29,6 +32,11 @@ CUSTOM_LOADER = "loaders.load_doubled"
 PROMPT = [1, 17, 42, 99, 250, 7, 133, 64]
 Q = "model.layers.0.self_attn.q_proj.weight"
 NORM = "model.norm.weight"
+
+
+def python_path(*folders):
+    """These folders before the inherited PYTHONPATH, which may hold another SGLang release."""
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
 
 
 def standalone_draft(draft_path):
@@ -57,18 +65,22 @@ class Version:
 
 
 class Server:
-    """Starts on `start` and returns at once. `with` waits for it, and stops it afterwards."""
+    """Starts on `start`. `with` waits for it, and stops it afterwards.
 
-    def __init__(self, start, *flags, env=None, key=None):
+    It is forked from a process that has imported SGLang. With `forked=False` it starts as a user's does, in a minute.
+    """
+
+    def __init__(self, start, *flags, env=None, key=None, forked=True):
         self.start, self.key = start, key
         env = {
             "OMP_NUM_THREADS": "1",
             "LIVEWEIGHTS_TIMEOUT": str(TIMEOUT),
-            "PYTHONPATH": str(ROOT / "tests/server/plugins"),
+            "PYTHONPATH": python_path(ROOT / "tests/server/plugins"),
             **(env or {}),
         }
         flags = [f"--weight-version={start.label}", *flags, *([f"--admin-api-key={key}"] if key else [])]
-        self.process = ServerProcess(start.path, *flags, env=env, timeout=900)
+        with forked_starts() if forked else contextlib.nullcontext():
+            self.process = ServerProcess(start.path, *flags, env=env, timeout=900)
         self.url = self.process.url
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         limits = httpx.Limits(max_keepalive_connections=0)
