@@ -184,7 +184,7 @@ def cut_in(monkeypatch, owner, method, action):
     monkeypatch.setattr(owner, method, once)
 
 
-@pytest.mark.parametrize(("owner", "method"), [(writer.Draft, "commit"), (Backend, "create")])
+@pytest.mark.parametrize(("owner", "method"), [(writer.Writer, "commit"), (Backend, "create")])
 def test_a_writer_whose_base_is_pruned_is_told(tmp_path, monkeypatch, owner, method):
     slow, other = fill(Store(tmp_path), [0]), Store(tmp_path, keyframe_every=1)
     cut_in(monkeypatch, owner, method, lambda: fill(other, [5, 6]).prune(1))

@@ -15,7 +15,10 @@ from liveweights.errors import Kind, UpdateRefused
 
 
 class Backend:
-    """Paths are relative to the store's root. No call takes one for a glob, as `fs.cat` and `fs.rm` would."""
+    """Owns a store's file system client. Any thread may call it, and every failure is an `UpdateRefused`.
+
+    Paths are relative to the store's root. They are never expanded as globs, as `fs.cat` and `fs.rm` would do.
+    """
 
     def __init__(self, location: str | os.PathLike[str], storage_options: Mapping[str, Any]) -> None:
         location = os.fspath(location)
@@ -51,7 +54,7 @@ class Backend:
             return bytes(self._fs.cat_file(self._full(path), start=start, end=end))
 
     def read_many(self, paths: list[str]) -> list[bytes | None]:
-        """Whole files, fetched side by side where the file system can. None for one that is gone."""
+        """Whole files, fetched in parallel where the file system can. None for one that is gone."""
         with self._doing("read", paths[0]):
             results = self._fs.cat_ranges([self._full(path) for path in paths], None, None, on_error="return")
         for path, result in zip(paths, results, strict=True):
@@ -70,16 +73,16 @@ class Backend:
                 self._fs.pipe_file(self._full(path), data)
 
     def create(self, path: str, data: bytes, scratch: str) -> bool:
-        """Make a file appear whole, unless it exists. The folder `scratch` takes what a crash leaves behind."""
+        """Create a file atomically. False if it exists. A crash may leave a temporary file in the folder `scratch`."""
         with self._doing("write", path), suppress(FileExistsError):
             if self._local:
-                draft, target = Path(self._full(scratch), uuid.uuid4().hex), Path(self._full(path))
-                _write_durably(draft, data)
+                temporary, target = Path(self._full(scratch), uuid.uuid4().hex), Path(self._full(path))
+                _write_durably(temporary, data)
                 _make_folder(target.parent)
                 try:
-                    os.link(draft, target)
+                    os.link(temporary, target)
                 finally:
-                    draft.unlink()
+                    temporary.unlink()
                 _sync_folder(target.parent)
             else:
                 self._fs.makedirs(self._full(path).rpartition("/")[0], exist_ok=True)

@@ -19,6 +19,8 @@ FileName = Annotated[str, msgspec.Meta(pattern=r"^[^/\\.\x00][^/\\\x00]*$")]
 
 
 class Version(msgspec.Struct, frozen=True):
+    """A stored version, as `Store.versions` lists it."""
+
     label: str
     digest: str
     size: int  # Bytes that it added to the store, without config and tokenizer files.
@@ -38,7 +40,7 @@ class Record(msgspec.Struct, frozen=True):
     changed: float
     time: float
     keyframe: bool
-    folder: FileName
+    folder: FileName  # Random, so it identifies the version. A label or a number can be used again.
     base: int | None  # The number of the version that its deltas start from.
     delta_size: int  # Bytes that a reader who holds the base has to fetch.
     model_size: int
@@ -51,6 +53,8 @@ class Record(msgspec.Struct, frozen=True):
 
 
 class Extent(msgspec.Struct, frozen=True, array_like=True):
+    """A byte range in one of a version's files, with its checksum."""
+
     file: FileName
     start: int
     size: int
@@ -58,10 +62,12 @@ class Extent(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
+    """One tensor of a version: what it is, and where its delta or its values lie."""
+
     dtype: str
     shape: tuple[int, ...]
     digest: str
-    same: bool = False  # As in the base.
+    same: bool = False  # Unchanged since the base version.
     patch: Extent | None = None
     whole: Extent | None = None
 
@@ -70,13 +76,17 @@ class Entry(msgspec.Struct, omit_defaults=True):
         return Spec(self.shape, parse_dtype(self.dtype))
 
 
-class Manifest(msgspec.Struct):
+class StoredManifest(msgspec.Struct):
+    """A version's manifest.json."""
+
     tensors: dict[str, Entry]
     headers: list[Extent]  # Of the safetensors files, so that every stored byte has a checksum.
     files: dict[FileName, FileName]  # Config and tokenizer files, each with its xxh3, which names it under files/.
 
 
 class _Envelope(msgspec.Struct):
+    """The format number and checksum around a record or a manifest."""
+
     format: int
     xxh3: str = ""
     body: msgspec.Raw = msgspec.Raw()
@@ -90,7 +100,8 @@ def checksum(data: bytes | memoryview | msgspec.Raw) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
-def seal(value: Record | Manifest) -> bytes:
+def seal(value: Record | StoredManifest) -> bytes:
+    """As JSON, with a checksum that `unseal` checks."""
     body = msgspec.Raw(msgspec.json.encode(value))
     return msgspec.json.encode(_Envelope(FORMAT, checksum(body), body))
 

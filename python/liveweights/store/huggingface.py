@@ -66,25 +66,25 @@ def export(
     folder: Path, specs: Mapping[str, Spec], tensors: Iterator[tuple[str, torch.Tensor]], files: dict[str, bytes]
 ) -> None:
     """Write a folder that appears whole or not at all. `tensors` come in the order of `specs`."""
-    draft = folder.parent / f".export-{uuid.uuid4().hex}"
+    build = folder.parent / f".export-{uuid.uuid4().hex}"
     try:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UpdateRefused(f"{folder} exists and is not an empty folder.", Kind.STORE)
-        draft.mkdir(parents=True)
+        build.mkdir(parents=True)
         weight_map: dict[str, str] = {}
         for file, names in shards(specs):
-            (draft / file).write_bytes(serialize(dict(islice(tensors, len(names)))))
+            (build / file).write_bytes(serialize(dict(islice(tensors, len(names)))))
             weight_map |= dict.fromkeys(names, file)
         if len(set(weight_map.values())) > 1:
             index = {"metadata": {"total_size": sum(spec.nbytes for spec in specs.values())}, "weight_map": weight_map}
-            (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+            (build / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         for name, data in files.items():
-            (draft / name).write_bytes(_with_dtype(data, specs) if name == "config.json" else data)
-        draft.rename(folder)
+            (build / name).write_bytes(_with_dtype(data, specs) if name == "config.json" else data)
+        build.rename(folder)
     except (OSError, json.JSONDecodeError) as error:
         raise UpdateRefused(f"Cannot export to {folder}: {error}.", Kind.STORE) from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(build, ignore_errors=True)
 
 
 def _with_dtype(data: bytes, specs: Mapping[str, Spec]) -> bytes:

@@ -1,7 +1,7 @@
-"""The order of versions, and the rules that let writers, pins and prunes meet without a lock.
+"""The order of versions. Publishes, pins and prunes may run at the same time, with no lock.
 
-Only one writer can create a given record. Beyond that, each party writes its own intent and then looks for the
-other's, so that of two that cross, at least one sees the other and gives way.
+Only one writer can create a given record. Beyond that, each operation first writes its own record or mark, and then
+lists the log again. So of two that conflict, at least one sees the other and backs out.
 """
 
 import re
@@ -39,6 +39,7 @@ class Snapshot:
 
     @property
     def listed(self) -> list[Record]:
+        """The versions that a user sees, oldest first."""
         return [record for number, record in self.records.items() if self.keeps(number)]
 
     def keeps(self, number: int) -> bool:
@@ -70,6 +71,8 @@ class Snapshot:
 
 
 class Log:
+    """Owns a store's log/ folder, and a cache of its records. Any thread may call it."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._known: dict[int, Record] = {}
@@ -99,7 +102,7 @@ class Log:
                 raise _base_pruned(record)
             record = msgspec.structs.replace(record, number=log.last + 1)
             self._backend.create(_path(record.number, "json"), seal(record), f"data/{record.folder}")
-            # The log decides, and not the answer: a request that was retried can collide with itself.
+            # `create` cannot say who won: a request that was retried can collide with its own first attempt.
             log = self.read()
             if log.records.get(record.number) != record:
                 continue
@@ -128,7 +131,7 @@ class Log:
         newest = before.listed[-keep:]
         if not newest:
             return []
-        # A broken chain hides what else its version needs, and may yet be mended: refuse before anything is marked.
+        # With a record missing, we cannot tell which files a kept version needs. Refuse before marking anything.
         for record in before.listed:
             if record.number >= newest[0].number or record.number in before.pinned:
                 before.chain(record)
@@ -148,7 +151,7 @@ class Log:
         return [record for record in before.listed if not log.keeps(record.number)]
 
     def _sweep(self, begun_before: float) -> None:
-        """Remove what killed writers left. Only its age tells it from the work of a live one."""
+        """Remove the folders that killed writers left. Only their age tells them from those of running writers."""
         folders = self._backend.names("data")
         log = self.read()
         if log.damaged:  # Which folder a damaged record names is unknown.

@@ -10,19 +10,19 @@ from liveweights.core.digest import tensor_digest
 from liveweights.core.tensors import Patch, Piece
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.store.backend import Backend
-from liveweights.store.format import DELTAS, MANIFEST, Extent, Manifest, Record, checksum, unseal
+from liveweights.store.format import DELTAS, MANIFEST, Extent, Record, StoredManifest, checksum, unseal
 
 # Patches are small and lie in the order that they are read, and object storage charges a round trip for each read.
 _READ_AHEAD = 4 << 20
 
 
 class Reader:
-    """The files of one version."""
+    """Reads the files of one version, on its caller's thread."""
 
     def __init__(self, backend: Backend, record: Record) -> None:
         self._backend, self.record = backend, record
         path = record.path(MANIFEST)
-        self.manifest = unseal(backend.read(path), Manifest, backend.where(path))
+        self.manifest = unseal(backend.read(path), StoredManifest, backend.where(path))
         self._unchecked_headers = {extent.file: extent for extent in self.manifest.headers}
         self._window_start, self._window = 0, b""
 

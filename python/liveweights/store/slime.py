@@ -40,6 +40,8 @@ _CHECKSUMS: dict[str, Callable[[memoryview], str]] = {
 
 
 class _Metadata(msgspec.Struct):
+    """How a delta folder is encoded, and which versions it leads between."""
+
     version: int
     base_version: int
     delta_encoding: Literal["xor", "overwrite"]
@@ -48,12 +50,14 @@ class _Metadata(msgspec.Struct):
 
 
 class _Delta(msgspec.Struct):
+    """The index file of a delta folder."""
+
     metadata: _Metadata
     weight_map: dict[str, str]
 
 
 class _State(msgspec.Struct):
-    """slime's marker, and what tells this run's version from an earlier run's of the same number."""
+    """slime's state.json, plus file stamps that tell this run's version from an earlier run's of the same number."""
 
     version: str
     origin: str
@@ -95,22 +99,22 @@ def _pull(folder_of: Callable[[int], Path], local: Path, target: int) -> None:
         deltas.append((folder_of(start), delta))
         start -= 1
 
-    draft = local / _SYNC / "draft"
-    shutil.rmtree(draft, ignore_errors=True)
+    build = local / _SYNC / "draft"
+    shutil.rmtree(build, ignore_errors=True)
     try:
-        draft.mkdir()
+        build.mkdir()
         seed = local if start == held else folder_of(start)
         _check_full(seed)
         for file in _files(seed):
-            shutil.copyfile(file, draft / file.name)
+            shutil.copyfile(file, build / file.name)
         for folder, delta in reversed(deltas):
-            _apply(folder, delta, _map_tensors(draft))
-        _replace(local, draft)
+            _apply(folder, delta, _map_tensors(build))
+        _replace(local, build)
         state = _State(f"{target:06d}", str(folder_of(target)), _stamp(folder_of(target)), _stamp(local))
-        (draft / "state.json").write_bytes(msgspec.json.encode(state))
-        (draft / "state.json").replace(local / _SYNC / "state.json")
+        (build / "state.json").write_bytes(msgspec.json.encode(state))
+        (build / "state.json").replace(local / _SYNC / "state.json")
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(build, ignore_errors=True)
 
 
 def _held(local: Path, folder_of: Callable[[int], Path]) -> int | None:
@@ -201,7 +205,7 @@ def _apply(folder: Path, delta: _Delta, tensors: dict[str, Bytes]) -> None:
 
 def _inflate(frame: bytes, limit: int) -> Bytes:
     if (size := zstandard.frame_content_size(frame)) > limit:
-        raise ValueError(f"the delta claims {size} bytes, more than its tensor can take")
+        raise ValueError(f"the delta declares {size} bytes, more than its tensor can take")
     return np.frombuffer(zstandard.ZstdDecompressor().decompress(frame, max_output_size=limit), np.uint8)
 
 
@@ -216,20 +220,20 @@ def _overwrite(tensor: Bytes, frame: bytes) -> None:
     data = _inflate(frame, 4 + 5 * tensor.size)
     count = int.from_bytes(data[:4].tobytes(), "little")
     if data.size != 4 + 5 * count:
-        raise ValueError(f"the delta claims {count} changes in {data.size} bytes")
+        raise ValueError(f"the delta declares {count} changes in {data.size} bytes")
     positions = data[4 : 4 + 4 * count].view("<u4")
     if count and positions.max() >= tensor.size:
         raise ValueError(f"the delta writes to byte {positions.max()} of a tensor of {tensor.size}")
     tensor[positions] = data[4 + 4 * count :]
 
 
-def _replace(local: Path, draft: Path) -> None:
-    for file in _files(draft):
+def _replace(local: Path, build: Path) -> None:
+    for file in _files(build):
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
     (local / _SYNC / "state.json").unlink(missing_ok=True)
-    # The index leaves last and comes first, so that a loader misses the shards that are not there.
+    # The index is removed last and put back first, so that a loader notices any shard that is missing.
     for file in sorted(_files(local), key=lambda file: file.suffix not in _WEIGHTS):
         file.unlink()
-    for file in sorted(_files(draft), key=lambda file: file.suffix in _WEIGHTS):
+    for file in sorted(_files(build), key=lambda file: file.suffix in _WEIGHTS):
         file.rename(local / file.name)

@@ -1,4 +1,4 @@
-"""The public face of a store."""
+"""`Store`: publish, read, export and prune versions by their labels."""
 
 import functools
 import logging
@@ -18,13 +18,16 @@ from liveweights.store.backend import Backend
 from liveweights.store.format import Record, Version
 from liveweights.store.log import Log, Snapshot
 from liveweights.store.reader import Reader, rebuild
-from liveweights.store.writer import Base, Draft
+from liveweights.store.writer import Base, Writer
 
 logger = logging.getLogger(__name__)
 
 
 class Store:
-    """Versions of a model in a folder or at an fsspec URL. Any number of processes may read, publish and prune."""
+    """Versions of a model in a folder or at an fsspec URL. Any number of processes may read, publish and prune.
+
+    It runs on its caller's thread. After a publish it owns a host copy of the model, to compare the next one with.
+    """
 
     def __init__(
         self,
@@ -86,7 +89,7 @@ class Store:
     def versions(self) -> list[Version]:
         """In publishing order. A store that does not exist yet has none."""
         log = self._log.read()
-        # An older damaged record is for `verify` to report; this one would pass for a trainer that has stalled.
+        # Leaving out a damaged newest record would look like a stalled trainer. `verify` reports older ones.
         if log.last in log.damaged:
             raise UpdateRefused(log.damaged[log.last], Kind.STORE)
         return [record.version(record.number in log.pinned) for record in log.listed]
@@ -180,11 +183,11 @@ class Store:
         log = self._log.read()
         log.refuse_taken(label)
         base, chain = self._newest(log)
-        draft = Draft(base, tensors, dtype)
+        writer = Writer(base, tensors, dtype)
         # Bound what a reader has to replay, in steps and in bytes.
-        replay = sum(link.delta_size for link in chain[1:]) + draft.delta_size
-        keyframe = keyframe or len(chain) >= self._keyframe_every or 2 * replay > draft.model_size
-        base = draft.commit(self._backend, self._log, label, keyframe, files)
+        replay = sum(link.delta_size for link in chain[1:]) + writer.delta_size
+        keyframe = keyframe or len(chain) >= self._keyframe_every or 2 * replay > writer.model_size
+        base = writer.commit(self._backend, self._log, label, keyframe, files)
         self._bases = {base.record.folder: base}
         return base.record.version()
 
@@ -212,7 +215,7 @@ class Store:
 
 @functools.lru_cache(maxsize=8)
 def open_store(url: str) -> Store:
-    """A store remembers the records that it has read."""
+    """One `Store` for each URL in a server process, so that its cache of records outlives a call."""
     return Store(url)
 
 

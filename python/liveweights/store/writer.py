@@ -19,8 +19,8 @@ from liveweights.store.format import (
     MANIFEST,
     Entry,
     Extent,
-    Manifest,
     Record,
+    StoredManifest,
     checksum,
     safetensors_spans,
     seal,
@@ -35,16 +35,16 @@ class Base:
     """A stored version, in memory, for the next one to be compared with."""
 
     record: Record
-    manifest: Manifest
+    manifest: StoredManifest
     tensors: dict[str, torch.Tensor]
 
 
-class Draft:
-    """A version on its way into the store. It takes over the tensors of `base`, and overwrites them."""
+class Writer:
+    """Writes one version, on the trainer rank that publishes. It takes over `base`'s tensors and overwrites them."""
 
     def __init__(self, base: Base | None, pairs: NamedTensors, dtype: torch.dtype | None) -> None:
         self._tensors: dict[str, torch.Tensor] = {}
-        self._blobs: dict[str, bytes | None] = {}
+        self._blobs: dict[str, bytes | None] = {}  # Each tensor's delta: empty if unchanged, None to store it whole.
         for name, tensor in pairs:
             if name in self._tensors or name == "__metadata__":
                 raise UpdateRefused(
@@ -58,7 +58,7 @@ class Draft:
             if old is None or Spec.of(old) != Spec(tuple(tensor.shape), cast):
                 self._tensors[name] = torch.empty(tensor.shape, dtype=cast, device="cpu").copy_(tensor)
                 self._blobs[name] = None
-                base = None  # Deltas run only between versions of one layout.
+                base = None  # Deltas need the same names, shapes and dtypes in both versions.
             else:
                 self._tensors[name], self._blobs[name] = old, delta.encode(old, tensor.to("cpu", cast).contiguous())
         if not self._tensors:
@@ -91,15 +91,17 @@ class Draft:
             )
             return Base(log.append(record), manifest, self._tensors)
         except BaseException:
-            # The record may have landed all the same. In doubt the folder stays, for a prune to find.
+            # The record may exist despite the error. If the log cannot be read, leave the folder for a prune.
             with suppress(UpdateRefused):
                 if all(record.folder != name for record in log.read().records.values()):
                     backend.remove_folder(f"data/{name}")
             raise
 
-    def _write(self, backend: Backend, folder: str, keyframe: bool, files: Mapping[str, bytes]) -> tuple[Manifest, int]:
+    def _write(
+        self, backend: Backend, folder: str, keyframe: bool, files: Mapping[str, bytes]
+    ) -> tuple[StoredManifest, int]:
         inherited = self._base.manifest.files if self._base else {}
-        manifest = Manifest({name: self._entry(name) for name in self._tensors}, [], dict(inherited))
+        manifest = StoredManifest({name: self._entry(name) for name in self._tensors}, [], dict(inherited))
         size = 0
         for name, blob in self._blobs.items():
             if blob:
