@@ -1,7 +1,6 @@
 """Routes that RL frameworks call, and that SGLang has dropped or that only their own patches add."""
 
 import asyncio
-from typing import Any
 
 from liveweights import ops
 from liveweights.control.routes import Nothing, Route
@@ -11,8 +10,7 @@ from liveweights.store import slime
 from liveweights.transport.disk import locate
 
 
-def dropped_routes(tokenizer: Any) -> dict[str, Route]:
-    started_from = tokenizer.model_path, tokenizer.model_config.revision
+def dropped_routes() -> dict[str, Route]:
 
     async def get_load(service: Service, _: Nothing) -> list[dict[str, int]]:
         # A paused scheduler publishes no more snapshots, so it is asked.
@@ -38,7 +36,10 @@ def dropped_routes(tokenizer: Any) -> dict[str, Route]:
     async def pull(service: Service, request: SlimePull) -> Done:
         await asyncio.to_thread(
             lambda: slime.pull(
-                request.source_dir, request.local_checkpoint_dir, request.target_version, locate(*started_from)
+                request.source_dir,
+                request.local_checkpoint_dir,
+                request.target_version,
+                locate(*service.replicas.link.started_from),
             )
         )
         return Done(f"{request.local_checkpoint_dir} is at version {request.target_version}.")

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from liveweights import ops
 from liveweights.control.gate import Gate
@@ -23,6 +23,8 @@ class Link(Protocol):
     tp_size: int
     dp_size: int
     single_host: bool
+    started_from: tuple[str, str | None]
+    """The path and the revision of the start-up checkpoint."""
 
     @property
     def paused(self) -> bool: ...
@@ -32,6 +34,9 @@ class Link(Protocol):
         """The model path and load format that the server reports."""
 
     async def call(self, requested: Sequence[ops.AnyOp]) -> list[Outcome]: ...
+
+    def payloads(self, serialized: Any) -> list[bytes]:
+        """The bytes of a stock call's `serialized_named_tensors`."""
 
     def abort_all(self) -> None: ...
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import msgspec
@@ -10,6 +10,7 @@ import msgspec
 from liveweights import ops, protocol
 from liveweights.control.coordinator import Coordinator
 from liveweights.control.follower import Follower
+from liveweights.control.metrics import Collector
 from liveweights.control.replicas import Link, Replicas
 from liveweights.control.sessions import Sessions
 from liveweights.core.memory import parse_tags
@@ -39,6 +40,30 @@ class Service:
             serving = f'Version "{state.models["target"].version}" is still being served.'
             note = "" if error.kind == Kind.ASLEEP else self.replicas.unavailable or serving
             raise type(error)(f"{error} {note}".strip(), error.kind) from None
+
+    async def pause(self, mode: str, pause: Callable[[], Awaitable[None]]) -> None:
+        """Around SGLang's own `pause`, which waits for aborted requests that a paused scheduler would never end."""
+        pausing = asyncio.ensure_future(pause())
+        while mode == "abort" and (await asyncio.wait([pausing], timeout=0.5))[1]:
+            await self.replicas.call(ops.Evict())
+        await pausing
+
+    async def continue_generation(self, resume: Callable[[], Awaitable[None]]) -> None:
+        """Around SGLang's own `resume`."""
+        await resume()
+        await self.replicas.evict_if_damaged()
+
+    def wait_until_ready(self) -> None:
+        """Blocks the thread that warms the server up, until a follower serves its store's newest version."""
+        settings = self.replicas.settings
+        if settings.follow and not self.follower.level.wait(settings.operation_timeout):
+            raise LiveWeightsError(
+                f"Never got to the newest version of {settings.follow}, so the server stays unready."
+            )
+
+    def collector(self) -> Collector:
+        """For a Prometheus registry."""
+        return Collector(self.coordinator.metrics, self.known_status)
 
     async def status(self) -> Status:
         await self.replicas.state()

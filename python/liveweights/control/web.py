@@ -1,6 +1,8 @@
 """The routes on a FastAPI app, and the 503 for generation while the weights or the KV cache are away."""
 
-from collections.abc import Awaitable, Callable, Mapping
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -9,10 +11,30 @@ from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from liveweights.control import gate
-from liveweights.control.routes import MAX_BODY_BYTES, Route, answer
+from liveweights.control.dropped import dropped_routes
+from liveweights.control.routes import MAX_BODY_BYTES, ROUTES, Route, answer
 from liveweights.control.service import Service
 
 Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+def install(app: FastAPI, service: Service, as_admin: Callable[[Endpoint], Endpoint]) -> None:
+    """Add all of ours to SGLang's app. `as_admin` marks an endpoint as one that needs the admin key."""
+    add_routes(app, service, ROUTES | dropped_routes(), as_admin)
+    app.add_middleware(Availability, service=service)
+    lifespan = app.router.lifespan_context
+
+    @contextlib.asynccontextmanager
+    async def with_service(app: Any) -> AsyncIterator[None]:
+        await service.replicas.state()
+        store = service.replicas.settings.follow
+        following = asyncio.create_task(service.follower.follow(store)) if store else None
+        async with lifespan(app):
+            yield
+        if following:
+            following.cancel()
+
+    app.router.lifespan_context = with_service
 
 
 def add_routes(

@@ -1,18 +1,14 @@
-"""Builds a scheduler's manager: surveys its models, and decides where the shadow lives and how a commit is made."""
+"""Builds a scheduler's manager from SGLang's model runners and arguments."""
 
-import logging
-from dataclasses import replace
 from typing import Any
 
-import psutil
 import torch
 from sglang.srt.platforms import current_platform
 from sglang.srt.runtime_context import get_parallel, get_server_args, get_serving
 from sglang.srt.utils import MultiprocessingSerializer, dynamic_import
 from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
-from torch import UntypedStorage
 
-from liveweights.protocol import Method, Role
+from liveweights.protocol import Role
 from liveweights.server.generation import SchedulerGeneration
 from liveweights.server.runners import RunnerModel, SchedulerRunners
 from liveweights.server.saver import SchedulerSaver
@@ -20,18 +16,9 @@ from liveweights.server.startup import likely_unused, load_format, startup_manif
 from liveweights.settings import Settings
 from liveweights.transport.groups import Groups
 from liveweights.worker.manager import WeightManager
-from liveweights.worker.model import all_storages
-from liveweights.worker.rank import Rank
-from liveweights.worker.served import Contents, Served, digest_of
-from liveweights.worker.shadow import Shadow
 from liveweights.worker.sources import Sources
-from liveweights.worker.survey import METHODS, Survey, survey
+from liveweights.worker.startup import LoadedModel, start_rank
 from liveweights.worker.tasks import Tasks
-
-logger = logging.getLogger(__name__)
-
-# A shadow on the device must leave this share of it free, for activations.
-_DEVICE_RESERVE = 0.1
 
 
 def build_manager(scheduler: Any) -> WeightManager:
@@ -41,56 +28,33 @@ def build_manager(scheduler: Any) -> WeightManager:
     runners = SchedulerRunners(scheduler, device)
     target, drafts = runners.target, [runner for _, runner in runners.drafts]
 
-    nbytes = sum(storage.nbytes() for storage in all_storages([runner.model for runner in (target, *drafts)]))
-    neighbours = parallel.tp_size * parallel.dp_size // parallel.nnodes
-    host_has_room = all(tasks.gather(psutil.virtual_memory().available > nbytes * neighbours))
-    can_survey = host_has_room and not runners.refusal and _loads_plainly(target, *drafts)
-
-    def serve(role: Role, members: list[Any], shared: set[UntypedStorage]) -> Served:
-        model, manifest = RunnerModel(members), startup_manifest(members[0], settings.strict)
-        if can_survey and manifest.specs:
-            found = survey(model, manifest, tasks.gather, tasks.rank, shared)
-        else:
-            found = Survey.blind(replace(manifest, optional=likely_unused(manifest, members[0])))
-        # A name that the manifest lacks has no place in the plan, so only the loader can take it.
-        needed: Method = "plan" if manifest.strict else "loader"
-        method = max(found.method, settings.staging, needed, key=METHODS.index)
-        contents = Contents(
-            version=get_serving().weight_version if role == "target" else None, dummy=load_format(members[0]) == "dummy"
-        )
-        served = Served(role=role, model=model, survey=found, method=method, contents=contents)
-        served.contents = replace(contents, digest=digest_of(tasks.gather(served.read())))
-        return served
-
     # An MTP draft loads from the target's checkpoint. Any other draft has its own, and only its own role reaches it.
     mtp = [] if scheduler.spec_algorithm.is_standalone() else [d for d in drafts if _path(d) == _path(target)]
-    served: dict[Role, Served] = {"target": serve("target", [target, *mtp], set())}
+    models: dict[Role, LoadedModel] = {"target": _loaded([target, *mtp], get_serving().weight_version, settings)}
     if drafts:
-        served["draft"] = serve("draft", drafts, set(all_storages([target.model])))
-
-    on_device = (
-        host_has_room if device.type == "cpu" else all(tasks.gather(settings.shadow == "auto" and _fits(nbytes)))
+        models["draft"] = _loaded(drafts, None, settings)
+    rank = start_rank(
+        models,
+        settings,
+        tasks,
+        SchedulerSaver(scheduler, [target, *drafts], device),
+        traceable=not runners.refusal and _loads_plainly(target, *drafts),
+        holds_addresses=get_server_args().enable_torch_compile,
+        ranks_on_host=parallel.tp_size * parallel.dp_size // parallel.nnodes,
+        device_memory=_device_memory,
     )
-    for each in served.values():
-        # The loader works only on its own device.
-        if not on_device and each.method == "loader":
-            each.method = "in_place"
-        logger.info("liveweights stages the %s by %s.", each.role, each.method)
-    # CUDA graphs, the memory saver, compiled code and other processes hold addresses.
-    swaps = device.type == "cpu" and settings.commit == "auto" and not get_server_args().enable_torch_compile
+    sources, generation = _sources(target, device, settings), SchedulerGeneration(scheduler)
+    return WeightManager(rank=rank, tasks=tasks, sources=sources, generation=generation, runners=runners)
 
-    return WeightManager(
-        rank=Rank(
-            served=served,
-            shadow=Shadow(device if on_device else torch.device("cpu"), swaps=swaps),
-            saver=SchedulerSaver(scheduler, [target, *drafts], device),
-            between_steps=tasks.between_steps,
-            stash_folder=settings.stash_folder,
-        ),
-        tasks=tasks,
-        sources=_sources(target, device, settings),
-        generation=SchedulerGeneration(scheduler),
-        runners=runners,
+
+def _loaded(runners: list[Any], version: str | None, settings: Settings) -> LoadedModel:
+    manifest = startup_manifest(runners[0], settings.strict)
+    return LoadedModel(
+        model=RunnerModel(runners),
+        manifest=manifest,
+        version=version,
+        dummy=load_format(runners[0]) == "dummy",
+        likely_unused=likely_unused(manifest, runners[0]),
     )
 
 
@@ -103,10 +67,10 @@ def _loads_plainly(*runners: Any) -> bool:
     return not (quantized or arguments.enable_eplb or arguments.cpu_offload_gb > 0 or arguments.offload_group_size > 0)
 
 
-def _fits(nbytes: int) -> bool:
-    current_platform.empty_cache()  # of the survey's temporaries
+def _device_memory() -> tuple[int, int]:
+    current_platform.empty_cache()  # The survey's temporaries would count as used.
     free, total = current_platform.get_available_memory(torch.accelerator.current_device_index())
-    return bool(free - nbytes > total * _DEVICE_RESERVE)
+    return free, total
 
 
 def _path(runner: Any) -> str:

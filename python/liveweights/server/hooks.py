@@ -1,8 +1,6 @@
 """Every hook into SGLang."""
 
-import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import zmq
@@ -16,17 +14,13 @@ from sglang.srt.utils.weight_versions import compute_weight_version_spans
 from sglang.utils import TypeBasedDispatcher
 
 from liveweights import ops
-from liveweights.control import web
-from liveweights.control.dropped import dropped_routes
-from liveweights.control.metrics import Collector
-from liveweights.control.routes import ROUTES
+from liveweights.control import engine, stock, web
 from liveweights.control.service import Service
 from liveweights.errors import LiveWeightsError
-from liveweights.server import engine, stock
+from liveweights.server import caches
 from liveweights.server.assembly import build_manager
-from liveweights.server.link import TokenizerLink
+from liveweights.server.link import LiveWeightsReqInput, LiveWeightsReqOutput, TokenizerLink
 from liveweights.server.support import check_mode
-from liveweights.server.wire import LiveWeightsReqInput, LiveWeightsReqOutput
 from liveweights.settings import Settings
 from liveweights.worker.tasks import Tasks
 
@@ -43,13 +37,15 @@ _hooks: list[tuple[str, Callable[..., Any], Any]] = []
 def install() -> None:
     Settings.from_environment()
     io_struct.hook_custom_types(LiveWeightsReqInput, LiveWeightsReqOutput)
-    engine.add_methods(Engine)
+    engine.add_methods(Engine, io_struct.CheckWeightsReqInput)
     replacements = [(f"{_TOKENIZER}.{name}", method, HookType.REPLACE) for name, method in stock.METHODS.items()]
-    for target, hook, kind in (*_hooks, *replacements):
+    for target, hook, kind in (*_hooks, *caches.HOOKS, *replacements):
         HookRegistry.register(target, hook, kind)
     HookRegistry.apply_hooks()
     # SGLang only logs a hook whose target is gone.
-    if missing := [target for target, _, _ in (*_hooks, *replacements) if target not in HookRegistry._patched]:
+    if missing := [
+        target for target, _, _ in (*_hooks, *caches.HOOKS, *replacements) if target not in HookRegistry._patched
+    ]:
         raise LiveWeightsError(f"this SGLang has no {', '.join(missing)}.")
 
 
@@ -143,19 +139,13 @@ def _build_service(_: None, tokenizer: Any) -> None:
 
 
 @_hook(f"{_TOKENIZER}.pause_generation", HookType.AROUND)
-async def _abort_even_when_stopped(pause: Callable[..., Awaitable[None]], tokenizer: Any, obj: Any) -> None:
-    """Stock waits for aborted requests to end, which they never do in a scheduler that is already paused."""
-    replicas = tokenizer.liveweights.replicas
-    pausing = asyncio.ensure_future(pause(tokenizer, obj))
-    while obj.mode == "abort" and (await asyncio.wait([pausing], timeout=0.5))[1]:
-        await replicas.call(ops.Evict())
-    await pausing
+async def _pause(pause: Callable[..., Awaitable[None]], tokenizer: Any, obj: Any) -> None:
+    await tokenizer.liveweights.pause(obj.mode, lambda: pause(tokenizer, obj))
 
 
 @_hook(f"{_TOKENIZER}.continue_generation", HookType.AROUND)
-async def _answer_those_who_cannot_go_on(resume: Callable[..., Awaitable[None]], tokenizer: Any, obj: Any) -> None:
-    await resume(tokenizer, obj)
-    await tokenizer.liveweights.replicas.evict_if_damaged()
+async def _continue(resume: Callable[..., Awaitable[None]], tokenizer: Any, obj: Any) -> None:
+    await tokenizer.liveweights.continue_generation(lambda: resume(tokenizer, obj))
 
 
 @_hook(f"{_ENGINE}._serialize_tensors_per_rank", HookType.AROUND)
@@ -172,32 +162,13 @@ def _serialize_for_every_replica(
 
 @_hook(f"{_HTTP}._setup_and_run_http_server", HookType.BEFORE)
 def _add_routes(server_args: Any, tokenizer_manager: Any, *args: Any, **kwargs: Any) -> None:
-    if tokenizer_manager is None:  # Not the first node of a server.
-        return
-    app, service = http_server.app, tokenizer_manager.liveweights
-    web.add_routes(app, service, ROUTES | dropped_routes(tokenizer_manager), auth_level(AuthLevel.ADMIN_OPTIONAL))
-    app.add_middleware(web.Availability, service=service)
-    lifespan = app.router.lifespan_context
-
-    @contextlib.asynccontextmanager
-    async def with_service(app: Any) -> AsyncIterator[None]:
-        await service.replicas.state()
-        store = service.replicas.settings.follow
-        following = asyncio.create_task(service.follower.follow(store)) if store else None
-        async with lifespan(app):
-            yield
-        if following:
-            following.cancel()
-
-    app.router.lifespan_context = with_service
+    if tokenizer_manager is not None:  # Only the first node of a server has one.
+        web.install(http_server.app, tokenizer_manager.liveweights, auth_level(AuthLevel.ADMIN_OPTIONAL))
 
 
 @_hook(f"{_HTTP}._wait_and_warmup", HookType.BEFORE)
-def _be_level_before_ready(*args: Any, **kwargs: Any) -> None:
-    service = http_server.get_global_state().tokenizer_manager.liveweights
-    settings = service.replicas.settings
-    if settings.follow and not service.follower.level.wait(settings.operation_timeout):
-        raise LiveWeightsError(f"Never got to the newest version of {settings.follow}, so the server stays unready.")
+def _wait_for_the_store(*args: Any, **kwargs: Any) -> None:
+    http_server.get_global_state().tokenizer_manager.liveweights.wait_until_ready()
 
 
 @_hook("sglang.srt.utils.common.add_prometheus_middleware", HookType.AROUND)
@@ -209,8 +180,7 @@ def _add_metrics(add_route: Callable[[Any], None], app: Any) -> None:
 
     def make_app_with_ours(registry: Any) -> Any:
         if state := http_server.get_global_state():
-            service = state.tokenizer_manager.liveweights
-            registry.register(Collector(service.coordinator.metrics, service.known_status))
+            registry.register(state.tokenizer_manager.liveweights.collector())
         return make_app(registry)
 
     prometheus_client.make_asgi_app = make_app_with_ours  # type: ignore[assignment]

@@ -5,10 +5,23 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from sglang.srt.managers.io_struct import BaseReq
 from sglang.srt.runtime_context import get_device, get_parallel
+from sglang.srt.utils import normalize_serialized_named_tensor_payloads
 
 from liveweights.ops import AnyOp, Outcome
-from liveweights.server.wire import LiveWeightsReqInput, LiveWeightsReqOutput
+
+
+class LiveWeightsReqInput(BaseReq, kw_only=True):  # type: ignore[call-arg]
+    """Our request on SGLang's ZMQ sockets."""
+
+    ops: list[AnyOp]
+
+
+class LiveWeightsReqOutput(BaseReq, kw_only=True):  # type: ignore[call-arg]
+    """One replica's reply."""
+
+    outcome: Outcome
 
 
 class TokenizerLink:
@@ -21,6 +34,7 @@ class TokenizerLink:
         self.dp_size: int = parallel.dp_size
         self.single_host: bool = parallel.nnodes == 1
         self.device: str = get_device().device
+        self.started_from: tuple[str, str | None] = tokenizer.model_path, tokenizer.model_config.revision
         self._tokenizer = tokenizer
         self._calls: dict[str, asyncio.Queue[Outcome]] = {}
 
@@ -45,6 +59,9 @@ class TokenizerLink:
     def receive(self, reply: LiveWeightsReqOutput) -> None:
         if reply.rid in self._calls:
             self._calls[reply.rid].put_nowait(reply.outcome)
+
+    def payloads(self, serialized: Any) -> list[bytes]:
+        return list(normalize_serialized_named_tensor_payloads(serialized))
 
     def abort_all(self) -> None:
         self._tokenizer.abort_request(abort_all=True)

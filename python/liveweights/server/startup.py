@@ -1,6 +1,7 @@
 """The manifest of a runner, from the checkpoint that it started on."""
 
 import logging
+import math
 import os
 import re
 from typing import Any
@@ -39,7 +40,7 @@ def startup_manifest(runner: Any, strict: bool) -> Manifest:
 
 def likely_unused(manifest: Manifest, runner: Any) -> frozenset[str]:
     """Where the loader cannot be traced: what checkpoints are known to hold beyond the model, such as MTP layers."""
-    layers = runner.model_config.hf_text_config.num_hidden_layers
+    layers = getattr(runner.model_config.hf_text_config, "num_hidden_layers", math.inf)
 
     def is_extra(name: str) -> bool:
         layer = re.match(r"model\.layers\.(\d+)\.", name)

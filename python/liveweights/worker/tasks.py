@@ -35,7 +35,7 @@ class Tasks:
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
         """`group` is a gloo group of the ranks that receive each request in the same step, or None for a lone rank."""
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
-        self._group, self._device = group, device
+        self._group, self.device = group, device
         self._owner = threading.current_thread()
         self._pool = ThreadPoolExecutor(_MAX_THREADS, "liveweights", self._prepare_thread)
         self._waiting: list[tuple[Task, Future[Any]]] = []
@@ -132,14 +132,14 @@ class Tasks:
 
     def _prepare_thread(self) -> None:
         torch.set_grad_enabled(False)
-        if self._device.type != "cpu":
-            module = torch.get_device_module(self._device)
-            module.set_device(self._device)
+        if self.device.type != "cpu":
+            module = torch.get_device_module(self.device)
+            module.set_device(self.device)
             module.set_stream(module.Stream())
 
     def _synchronize(self) -> None:
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).current_stream().synchronize()
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).current_stream().synchronize()
 
 
 def _let_go(error: BaseException | None) -> None:

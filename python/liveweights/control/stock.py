@@ -9,8 +9,6 @@ import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from sglang.srt.utils import normalize_serialized_named_tensor_payloads
-
 from liveweights import ops, protocol
 from liveweights.control.service import Service
 from liveweights.errors import Kind, LiveWeightsError, UpdateRefused
@@ -118,7 +116,7 @@ async def update_weights_from_distributed(service: Service, obj: Any) -> tuple[b
 async def update_weights_from_tensor(service: Service, obj: Any) -> tuple[bool, str]:
     async with _reading_bucket(service):
         try:
-            payloads = normalize_serialized_named_tensor_payloads(obj.serialized_named_tensors)
+            payloads = service.replicas.link.payloads(obj.serialized_named_tensors)
         except (ValueError, TypeError) as error:
             raise UpdateRefused(
                 f"serialized_named_tensors: expected bytes or base64 ({error}).", Kind.PAYLOAD

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import httpx
-from sglang.srt.managers.io_struct import CheckWeightsReqInput
 
 from liveweights import protocol
 from liveweights.control.routes import ROUTES, answer
@@ -23,9 +22,14 @@ _PUBLISHER_METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
-def add_methods(engine_class: type) -> None:
+def add_methods(engine_class: type, check_request: Callable[..., Any]) -> None:
+    """`check_request` is SGLang's type for the body of /weights_checker."""
+
+    async def check(engine: Any, action: str = "checksum", **fields: Any) -> Any:
+        return await engine.tokenizer_manager.check_weights(check_request(action=action, **fields))
+
     operations = {name: _through_publisher(method) for name, method in _PUBLISHER_METHODS.items()}
-    for name, operation in {**operations, "abort_weight_update": _abort, "check_weights": _check}.items():
+    for name, operation in {**operations, "abort_weight_update": _abort, "check_weights": check}.items():
         setattr(engine_class, f"async_{name}", operation)
         setattr(engine_class, name, _blocking(operation))
 
@@ -57,7 +61,3 @@ def _connect(service: Any, loop: asyncio.AbstractEventLoop) -> Publisher:
 async def _abort(engine: Any) -> protocol.Done:
     service = engine.tokenizer_manager.liveweights
     return await service.attend(service.coordinator.abort(protocol.Abort()))  # type: ignore[no-any-return]
-
-
-async def _check(engine: Any, action: str = "checksum", **fields: Any) -> Any:
-    return await engine.tokenizer_manager.check_weights(CheckWeightsReqInput(action=action, **fields))

@@ -1,0 +1,96 @@
+"""What each rank decides before it serves: how to stage each model, where the shadow lives, and how to commit."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+
+from liveweights.core.manifest import Manifest
+from liveweights.protocol import Method, Role
+from liveweights.settings import Settings
+from liveweights.worker.model import Model, all_storages
+from liveweights.worker.rank import Rank
+from liveweights.worker.served import Contents, Served, digest_of
+from liveweights.worker.shadow import Shadow
+from liveweights.worker.sleep import Saver
+from liveweights.worker.survey import METHODS, Survey, survey
+from liveweights.worker.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+# A shadow on the device must leave this share of it free, for activations.
+_DEVICE_RESERVE = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedModel:
+    """A model as the server has loaded it."""
+
+    model: Model
+    manifest: Manifest
+    """Of the checkpoint that it started on."""
+    version: str | None = None
+    dummy: bool = False
+    likely_unused: frozenset[str] = frozenset()
+    """The checkpoint's tensors that an update may leave out, should the loader not be traced."""
+
+
+def start_rank(
+    models: Mapping[Role, LoadedModel],
+    settings: Settings,
+    tasks: Tasks,
+    saver: Saver,
+    *,
+    traceable: bool = True,
+    holds_addresses: bool = False,
+    ranks_on_host: int = 1,
+    device_memory: Callable[[], tuple[int, int]] = lambda: (0, 0),
+) -> Rank:
+    """All ranks of a replica call this together, on the scheduler's thread.
+
+    `traceable` says that the loaders may be tried out, and `holds_addresses` that compiled code reads the weights at
+    fixed addresses. `device_memory` gives the free and the total bytes of an accelerator.
+    """
+    device, target = tasks.device, models["target"].model
+    nbytes = sum(s.nbytes() for s in all_storages([m for each in models.values() for m in each.model.modules]))
+    host_has_room = all(tasks.gather(psutil.virtual_memory().available > nbytes * ranks_on_host))
+    surveys = {}
+    for role, loaded in models.items():
+        if traceable and host_has_room and loaded.manifest.specs:
+            shared = set(all_storages(target.modules[:1] if role == "draft" else []))
+            surveys[role] = survey(loaded.model, loaded.manifest, tasks.gather, tasks.rank, shared)
+        else:
+            surveys[role] = Survey.blind(replace(loaded.manifest, optional=loaded.likely_unused))
+
+    on_device = host_has_room
+    if device.type != "cpu":
+        free, total = device_memory()
+        on_device = all(tasks.gather(settings.shadow == "auto" and free - nbytes > total * _DEVICE_RESERVE))
+
+    served = {}
+    for role, loaded in models.items():
+        method = _method(surveys[role], settings, on_device)
+        contents = Contents(version=loaded.version, dummy=loaded.dummy)
+        served[role] = Served(role=role, model=loaded.model, survey=surveys[role], method=method, contents=contents)
+        served[role].contents = replace(contents, digest=digest_of(tasks.gather(served[role].read())))
+        logger.info("liveweights stages the %s by %s.", role, method)
+
+    # On a device, CUDA graphs and the memory saver hold addresses too.
+    swaps = device.type == "cpu" and settings.commit == "auto" and not holds_addresses
+    return Rank(
+        served=served,
+        shadow=Shadow(device if on_device else torch.device("cpu"), swaps=swaps),
+        saver=saver,
+        between_steps=tasks.between_steps,
+        stash_folder=settings.stash_folder,
+    )
+
+
+def _method(found: Survey, settings: Settings, shadow_on_device: bool) -> Method:
+    # A name that the manifest lacks has no place in the plan, so only the loader can take it.
+    needed: Method = "plan" if found.manifest.strict else "loader"
+    method = max(found.method, settings.staging, needed, key=METHODS.index)
+    # The loader writes only to memory of its own device.
+    return "in_place" if method == "loader" and not shadow_on_device else method
