@@ -3,6 +3,7 @@ import json
 import os
 import re
 import resource
+import shutil
 import signal
 
 import pytest
@@ -12,7 +13,7 @@ from liveweights.errors import Conflict, UpdateRefused
 from liveweights.store import Store, writer
 from liveweights.store.backend import Backend
 from tests.store.kill import killed_at
-from tests.store.weights import fill, holds, labels, raw, weights
+from tests.store.weights import fill, follow, holds, labels, raw, weights
 
 HARMS = {
     "flip first": lambda data: bytes([data[0] ^ 1]) + data[1:],
@@ -191,6 +192,46 @@ def test_a_writer_whose_base_is_pruned_is_told(tmp_path, monkeypatch, owner, met
     with pytest.raises(Conflict, match="pruned"):
         fill(slow, [1])
     assert holds(fill(slow, [1]), [6, 1])
+
+
+def begin_again(root, steps):
+    shutil.rmtree(root)
+    return fill(Store(root), steps)
+
+
+def test_deltas_never_start_from_a_version_of_a_store_that_was_begun_again(tmp_path, monkeypatch):
+    slow = fill(Store(tmp_path), [0])
+    cut_in(monkeypatch, writer.Writer, "commit", lambda: begin_again(tmp_path, [5]))
+    with pytest.raises(Conflict, match="pruned"):
+        fill(slow, [1])
+    cut_in(monkeypatch, writer.Writer, "commit", lambda: begin_again(tmp_path, [7]))
+    slow.publish(weights(1), "1", keyframe=True)
+    assert slow.changes("7", "1") is None and holds(slow, [7, 1])
+    assert raw(follow(weights(1), fill(slow, [2]).changes("1", "2"))) == raw(weights(2))
+
+
+def test_a_reader_never_keeps_records_of_two_stores(tmp_path, monkeypatch):
+    reader = fill(Store(tmp_path), [0])
+    fill(Store(tmp_path), [1])
+    read_many = Backend.read_many
+
+    def then_begin_again(self, paths):
+        monkeypatch.setattr(Backend, "read_many", read_many)
+        contents = read_many(self, paths)
+        begin_again(tmp_path, [5, 6])
+        return contents
+
+    monkeypatch.setattr(Backend, "read_many", then_begin_again)
+    reader.versions()
+    assert labels(reader) == ["5", "6"]
+
+
+def test_a_pin_does_not_pass_to_a_store_that_was_begun_again(tmp_path, monkeypatch):
+    store = fill(Store(tmp_path), [0])
+    cut_in(monkeypatch, Backend, "write", lambda: begin_again(tmp_path, [5]))
+    with pytest.raises(Conflict, match="pruned"):
+        store.pin("0")
+    assert [version.pinned for version in store.versions()] == [False]
 
 
 def test_a_pin_that_crosses_a_prune_holds_or_is_told(tmp_path, monkeypatch):

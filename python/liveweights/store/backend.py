@@ -35,15 +35,15 @@ class Backend:
             self._fs, root = LocalFileSystem(), os.path.abspath(os.path.expanduser(location))
         self._root: str = root.rstrip("/")
         # fsspec's local writes are neither durable nor exclusive.
-        self._local = isinstance(self._fs, LocalFileSystem)
+        self.is_local = isinstance(self._fs, LocalFileSystem)
 
     def where(self, path: str = "") -> str:
         """A path as messages show it."""
-        return self._full(path) if self._local else str(self._fs.unstrip_protocol(self._full(path)))
+        return self._full(path) if self.is_local else str(self._fs.unstrip_protocol(self._full(path)))
 
     def names(self, folder: str) -> list[str]:
         with self._doing("list", folder), suppress(FileNotFoundError):
-            if self._local:
+            if self.is_local:
                 return os.listdir(self._full(folder))
             self._fs.invalidate_cache()
             return [path.rstrip("/").rpartition("/")[2] for path in self._fs.ls(self._full(folder), detail=False)]
@@ -66,16 +66,15 @@ class Backend:
     def write(self, path: str, data: bytes) -> None:
         """Write a file that nobody reads yet, or an empty one."""
         with self._doing("write", path):
-            if self._local:
+            if self.is_local:
                 _write_durably(Path(self._full(path)), data)
             else:
-                self._fs.makedirs(self._full(path).rpartition("/")[0], exist_ok=True)
-                self._fs.pipe_file(self._full(path), data)
+                self._put(path, data)
 
     def create(self, path: str, data: bytes, scratch: str) -> bool:
         """Create a file atomically. False if it exists. A crash may leave a temporary file in the folder `scratch`."""
         with self._doing("write", path), suppress(FileExistsError):
-            if self._local:
+            if self.is_local:
                 temporary, target = Path(self._full(scratch), uuid.uuid4().hex), Path(self._full(path))
                 _write_durably(temporary, data)
                 _make_folder(target.parent)
@@ -85,9 +84,8 @@ class Backend:
                     temporary.unlink()
                 _sync_folder(target.parent)
             else:
-                self._fs.makedirs(self._full(path).rpartition("/")[0], exist_ok=True)
                 try:
-                    self._fs.pipe_file(self._full(path), data, mode="create")
+                    self._put(path, data, mode="create")
                 except OSError:
                     # Servers word a failed condition differently, and s3fs knows only Amazon's wording.
                     self._fs.invalidate_cache()
@@ -102,12 +100,20 @@ class Backend:
             self._fs.rm_file(self._full(path))
 
     def remove_folder(self, folder: str) -> None:
-        if self._local:
+        if self.is_local:
             with self._doing("remove", folder), suppress(FileNotFoundError):
                 shutil.rmtree(self._full(folder))
         else:
             for name in self.names(folder):
                 self.remove(f"{folder}/{name}")
+
+    def _put(self, path: str, data: bytes, **options: str) -> None:
+        try:
+            self._fs.pipe_file(self._full(path), data, **options)
+        except FileNotFoundError:
+            # Only now: s3fs's `makedirs` tries to create any bucket that the caller's role may not list.
+            self._fs.makedirs(self._full(path).rpartition("/")[0], exist_ok=True)
+            self._fs.pipe_file(self._full(path), data, **options)
 
     def _full(self, path: str) -> str:
         return f"{self._root}/{path}" if path else self._root

@@ -83,6 +83,10 @@ class StoredManifest(msgspec.Struct):
     headers: list[Extent]  # Of the safetensors files, so that every stored byte has a checksum.
     files: dict[FileName, FileName]  # Config and tokenizer files, each with its xxh3, which names it under files/.
 
+    @property
+    def specs(self) -> dict[str, Spec]:
+        return {name: entry.spec for name, entry in self.tensors.items()}
+
 
 class _Envelope(msgspec.Struct):
     """The format number and checksum around a record or a manifest."""
@@ -106,7 +110,7 @@ def seal(value: Record | StoredManifest) -> bytes:
     return msgspec.json.encode(_Envelope(FORMAT, checksum(body), body))
 
 
-def unseal(data: bytes, kind: type[T], where: str) -> T:
+def unseal(data: bytes | memoryview, kind: type[T], where: str) -> T:
     try:
         envelope = msgspec.json.decode(data, type=_Envelope)
         if envelope.format > FORMAT:

@@ -4,8 +4,10 @@ Only one writer can create a given record. Beyond that, each operation first wri
 lists the log again. So of two that conflict, at least one sees the other and backs out.
 """
 
+import functools
 import re
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -58,73 +60,110 @@ class Snapshot:
         if any(record.label == label for record in self.listed):
             raise Conflict(f"The store at {self.where} already has a version {label!r}.", Kind.STORE)
 
+    def ancestry(self, record: Record) -> Iterator[Record]:
+        """A version, its base, that one's base and so on, through keyframes too, as far as the records go."""
+        yield record
+        while record.base is not None and record.base < record.number and record.base in self.records:
+            record = self.records[record.base]
+            yield record
+
     def chain(self, record: Record) -> list[Record]:
         """The records that it takes to build a version, from its keyframe on."""
-        chain = [record]
-        while not chain[-1].keyframe:
-            base = chain[-1].base or 0
-            if base not in self.records or base >= chain[-1].number:
-                reason = self.damaged.get(base, f"{self.where}/{_path(base, 'json')} is missing.")
-                raise UpdateRefused(f"Version {record.label!r} lacks a link of its chain: {reason}", Kind.STORE)
-            chain.append(self.records[base])
-        return chain[::-1]
+        chain = []
+        for link in self.ancestry(record):
+            chain.append(link)
+            if link.keyframe:
+                return chain[::-1]
+        base = chain[-1].base or 0
+        reason = self.damaged.get(base, f"{self.where}/{_path(base, 'json')} is missing.")
+        raise UpdateRefused(f"Version {record.label!r} lacks a link of its chain: {reason}", Kind.STORE)
+
+    def route(self, base_label: str | None, target: Record) -> list[Record] | None:
+        """A base, then the versions whose deltas lead from it to `target`.
+
+        None if no deltas lead there, or if several of them add up to more than the model.
+        """
+        # A pruned version's label is free again, and then names the newer one.
+        base = max((number for number, each in self.records.items() if each.label == base_label), default=None)
+        steps: list[Record] = []
+        for link in self.ancestry(target):
+            if link.number == base:
+                is_too_long = len(steps) > 1 and sum(step.delta_size for step in steps) > target.model_size
+                return None if is_too_long else [link, *reversed(steps)]
+            steps.append(link)
+        return None
+
+    def excerpt(self, target: Record) -> "Snapshot":
+        """Only the records that `chain` and `route` can use to reach `target`, which is the last of them."""
+        links: list[Record] = []
+        size, has_keyframe = 0, False
+        for link in self.ancestry(target):
+            if has_keyframe and len(links) > 1 and size > target.model_size:
+                break
+            links.append(link)
+            size, has_keyframe = size + link.delta_size, has_keyframe or link.keyframe
+        return Snapshot(self.where, {link.number: link for link in reversed(links)}, self.damaged, set(), set())
 
 
 class Log:
     """Owns a store's log/ folder, and a cache of its records. Any thread may call it."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self.backend = backend
         self._known: dict[int, Record] = {}
 
     def read(self) -> Snapshot:
         """One listing, and the records that are new since the last call."""
         numbers: dict[str, set[int]] = {"json": set(), "pinned": set(), "pruned": set()}
-        for match in filter(None, map(_NAME.fullmatch, self._backend.names("log"))):
+        for match in filter(None, map(_NAME.fullmatch, self.backend.names("log"))):
             numbers[match[2]].add(int(match[1]))
         known = self._known
-        # Records never change, unless the store was deleted and begun again. One of them is enough to tell.
+        fresh, damaged = self._fetch(sorted(numbers["json"] - known.keys()))
+        # Records never change, unless the store was deleted and begun again. One of them is enough to tell, if it is
+        # read last: otherwise the cache could keep records of two stores for good.
         probe = sorted(numbers["json"] & known.keys())[-1:]
         if self._fetch(probe)[0] != {number: known[number] for number in probe}:
-            known = {}
-        fresh, damaged = self._fetch(sorted(numbers["json"] - known.keys()))
+            known, (fresh, damaged) = {}, self._fetch(sorted(numbers["json"]))
         known = known | fresh
         self._known = records = {number: known[number] for number in sorted(numbers["json"] & known.keys())}
-        return Snapshot(self._backend.where(), records, damaged, numbers["pinned"], numbers["pruned"])
+        return Snapshot(self.backend.where(), records, damaged, numbers["pinned"], numbers["pruned"])
 
-    def append(self, record: Record) -> Record:
-        """Give a version, whose data is all written, the next free number."""
+    def append(self, record: Record, base: Record | None) -> Record:
+        """Give a version, whose data is all written, the next free number. Its deltas start from `base`."""
         deadline = time.monotonic() + _COMMIT_SECONDS
         log = self.read()
         while time.monotonic() < deadline:
             log.refuse_taken(record.label)
+            # In a store that was begun again, the base's number belongs to other weights.
+            base_number = base.number if base and log.records.get(base.number) == base else None
+            record = msgspec.structs.replace(record, number=log.last + 1, base=base_number)
             if not record.keyframe and not log.keeps(record.base or 0):
                 raise _base_pruned(record)
-            record = msgspec.structs.replace(record, number=log.last + 1)
-            self._backend.create(_path(record.number, "json"), seal(record), f"data/{record.folder}")
+            self.backend.create(_path(record.number, "json"), seal(record), f"data/{record.folder}")
             # `create` cannot say who won: a request that was retried can collide with its own first attempt.
             log = self.read()
             if log.records.get(record.number) != record:
                 continue
             if not record.keyframe and not log.keeps(record.base or 0):
-                self._backend.write(_path(record.number, "pruned"), b"")
+                self.backend.write(_path(record.number, "pruned"), b"")
                 raise _base_pruned(record)
             return record
         raise Conflict(f"Version {record.label!r} lost to other writers for {_COMMIT_SECONDS} s.", Kind.STORE)
 
     def pin(self, label: str) -> None:
         log = self.read()
-        number = log.find(label).number
+        record = log.find(label)
+        number = record.number
         if number in log.pinned:
             return
-        self._backend.write(_path(number, "pinned"), b"")
+        self.backend.write(_path(number, "pinned"), b"")
         log = self.read()
-        if number in log.pruned or number not in log.records:
-            self._backend.remove(_path(number, "pinned"))
+        if number in log.pruned or log.records.get(number) != record:
+            self.backend.remove(_path(number, "pinned"))
             raise Conflict(f"Version {label!r} was pruned before the pin took hold.", Kind.STORE)
 
     def unpin(self, label: str) -> None:
-        self._backend.remove(_path(self.read().find(label).number, "pinned"))
+        self.backend.remove(_path(self.read().find(label).number, "pinned"))
 
     def prune(self, keep: int, abandoned_after: float) -> list[Record]:
         before = self.read()
@@ -137,41 +176,47 @@ class Log:
                 before.chain(record)
         for number in sorted({*before.records, *before.damaged} - before.pinned - before.pruned):
             if number < newest[0].number:
-                self._backend.write(_path(number, "pruned"), b"")
+                self.backend.write(_path(number, "pruned"), b"")
 
         log = self.read()
         needed = {link.number for record in log.listed for link in log.chain(record)}
         # The last number stays taken, so that no number is ever given twice.
         for number in sorted(log.pruned - log.pinned - needed - {log.last}):
             if number in log.records:
-                self._backend.remove_folder(f"data/{log.records[number].folder}")
-            self._backend.remove(_path(number, "json"))
-            self._backend.remove(_path(number, "pruned"))
+                self.backend.remove_folder(f"data/{log.records[number].folder}")
+            self.backend.remove(_path(number, "json"))
+            self.backend.remove(_path(number, "pruned"))
         self._sweep(time.time() - abandoned_after)
         return [record for record in before.listed if not log.keeps(record.number)]
 
     def _sweep(self, begun_before: float) -> None:
         """Remove the folders that killed writers left. Only their age tells them from those of running writers."""
-        folders = self._backend.names("data")
+        folders = self.backend.names("data")
         log = self.read()
         if log.damaged:  # Which folder a damaged record names is unknown.
             return
         for folder in set(folders) - {record.folder for record in log.records.values()}:
             if (match := _FOLDER.fullmatch(folder)) and int(match[1]) <= begun_before:
-                self._backend.remove_folder(f"data/{folder}")
+                self.backend.remove_folder(f"data/{folder}")
 
     def _fetch(self, numbers: list[int]) -> tuple[dict[int, Record], dict[int, str]]:
         records, damaged = {}, {}
         paths = [_path(number, "json") for number in numbers]
-        for number, path, data in zip(numbers, paths, self._backend.read_many(paths) if paths else [], strict=True):
+        for number, path, data in zip(numbers, paths, self.backend.read_many(paths) if paths else [], strict=True):
             try:
                 if data is not None:
-                    records[number] = unseal(data, Record, self._backend.where(path))
+                    records[number] = unseal(data, Record, self.backend.where(path))
             except NewerFormat:
                 raise
             except UpdateRefused as error:
                 damaged[number] = str(error)
         return records, damaged
+
+
+@functools.lru_cache(maxsize=8)
+def open_log(url: str) -> Log:
+    """One for each URL in a server process, so that its client and its cache of records outlive a pull."""
+    return Log(Backend(url, {}))
 
 
 def _base_pruned(record: Record) -> Conflict:

@@ -1,100 +1,154 @@
 """Read stored versions, one checked tensor at a time."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import torch
 
 from liveweights.core import delta
 from liveweights.core.digest import tensor_digest
-from liveweights.core.tensors import Patch, Piece
+from liveweights.core.tensors import Patch, Piece, Spec
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.store.backend import Backend
-from liveweights.store.format import DELTAS, MANIFEST, Extent, Record, StoredManifest, checksum, unseal
+from liveweights.store.format import MANIFEST, Entry, Extent, Record, StoredManifest, checksum, unseal
+from liveweights.store.ranges import PARALLEL, read_spans
+from liveweights.store.spool import Spool
 
-# Patches are small and lie in the order that they are read, and object storage charges a round trip for each read.
-_READ_AHEAD = 4 << 20
+Part = tuple[Record, Extent, str]
+"""Some bytes of a version, and the name of their tensor."""
 
 
 class Reader:
-    """Reads the files of one version, on its caller's thread."""
+    """Reads for one `Store` call or one rank's pull, on its caller's thread. It owns the manifests that it has read.
 
-    def __init__(self, backend: Backend, record: Record) -> None:
-        self._backend, self.record = backend, record
+    It takes records and not labels, so it reads the same versions whatever happens to the log meanwhile.
+    """
+
+    def __init__(self, backend: Backend, spool: Spool | None = None) -> None:
+        self._backend, self._spool = backend, spool
+        self._read = (spool or backend).read
+        self._manifests: dict[str, StoredManifest] = {}
+
+    def manifest(self, record: Record) -> StoredManifest:
+        if record.folder not in self._manifests:
+            self._manifests[record.folder] = self._fetch_manifest(record)
+        return self._manifests[record.folder]
+
+    def tensors(
+        self, chain: Sequence[Record], names: Collection[str] | None = None
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """The tensors of a chain's last version, in its order: all, or those among `names`."""
+        return self._rebuild(chain[-1], self.parts(chain, names))
+
+    def parts(self, chain: Sequence[Record], names: Collection[str] | None = None) -> dict[str, list[Part]]:
+        """What each of those tensors is built from: its last whole values, then the deltas since."""
+        with ThreadPoolExecutor(PARALLEL) as pool:
+            links = list(zip(chain, pool.map(self.manifest, chain), strict=True))[::-1]
+        parts: dict[str, list[Part]] = {name: [] for name in links[0][1].tensors if names is None or name in names}
+        for name, found in parts.items():
+            for record, manifest in links:
+                entry = manifest.tensors.get(name)
+                if entry is None or entry.whole or record.keyframe or not (entry.patch or entry.same):
+                    found.append((record, _whole(record, name, entry), name))
+                    break
+                if entry.patch:
+                    found.append((record, entry.patch, name))
+            found.reverse()
+        return parts
+
+    def changes(self, steps: Sequence[Record], names: Collection[str] | None = None) -> Iterator[Piece | Patch]:
+        """What turns the base of the first version into each of these in turn."""
+        for record in steps:
+            # There may be hundreds of steps, so their manifests are not kept.
+            manifest = self._manifests.get(record.folder) or self._fetch_manifest(record)
+            changed = {n: e for n, e in manifest.tensors.items() if not e.same and (names is None or n in names)}
+            parts = [(record, entry.patch or _whole(record, name, entry), name) for name, entry in changed.items()]
+            contents = self._contents(parts, {record.folder: manifest})
+            for (name, entry), data in zip(changed.items(), contents, strict=True):
+                spec = entry.spec
+                yield Patch(name, spec, bytes(data)) if entry.patch else Piece.whole(name, _tensor(data, spec))
+
+    def advance(self, record: Record, tensors: dict[str, torch.Tensor]) -> None:
+        """Turn the tensors of a version's base into its own, in place."""
+        for change in self.changes([record]):
+            if isinstance(change, Patch):
+                _apply(record, change.name, tensors[change.name], change.blob)
+            else:
+                tensors[change.name] = change.data.view(change.shape)
+
+    def check(self, record: Record, name: str, tensor: torch.Tensor) -> None:
+        if tensor_digest(name, tensor) != int(self.manifest(record).tensors[name].digest, 16):
+            raise UpdateRefused(f"Version {record.label!r}: {name} does not match its recorded digest.", Kind.STORE)
+
+    def files(self, record: Record, names: Collection[str] | None = None) -> dict[str, bytes]:
+        """The config and tokenizer files: all, or those among `names`."""
+        files = {}
+        for name, xxh3 in self.manifest(record).files.items():
+            if names is None or name in names:
+                files[name] = bytes(self._read(f"files/{xxh3}"))
+                if checksum(files[name]) != xxh3:
+                    raise self._damaged(record, f"files/{xxh3}", name)
+        return files
+
+    def _fetch_manifest(self, record: Record) -> StoredManifest:
         path = record.path(MANIFEST)
-        self.manifest = unseal(backend.read(path), StoredManifest, backend.where(path))
-        self._unchecked_headers = {extent.file: extent for extent in self.manifest.headers}
-        self._window_start, self._window = 0, b""
+        try:
+            return unseal(self._read(path), StoredManifest, self._backend.where(path))
+        except UpdateRefused:
+            if self._spool:
+                self._spool.forget(path)
+            raise
 
-    def whole(self, name: str) -> torch.Tensor:
-        entry = self.manifest.tensors[name]
-        if entry.whole is None or entry.whole.size != entry.spec.nbytes:
-            raise UpdateRefused(f"Version {self.record.label!r} does not hold all of {name}.", Kind.STORE)
-        if header := self._unchecked_headers.pop(entry.whole.file, None):
-            self._read(header, "its header")
-        data = np.frombuffer(self._read(entry.whole, name), np.uint8)
-        tensor = torch.empty(entry.shape, dtype=entry.spec.dtype, device="cpu")
-        tensor.view(-1).view(torch.uint8).numpy()[:] = data
-        return tensor
+    def _rebuild(self, target: Record, parts: dict[str, list[Part]]) -> Iterator[tuple[str, torch.Tensor]]:
+        entries = self.manifest(target).tensors
+        contents = self._contents([part for each in parts.values() for part in each], self._manifests)
+        for name, ((origin, _, _), *deltas) in parts.items():
+            tensor = _tensor(next(contents), self.manifest(origin).tensors[name].spec)
+            for record, _, _ in deltas:
+                _apply(record, name, tensor, bytes(next(contents)))
+            if not entries[name].whole:  # Checksums cover stored bytes, but not that these deltas fit that base.
+                self.check(target, name, tensor)
+            yield name, tensor
 
-    def changes(self) -> Iterator[Piece | Patch]:
-        """What turns this version's base into it."""
-        for name, entry in self.manifest.tensors.items():
-            if entry.patch:
-                yield Patch(name, entry.spec, self._read(entry.patch, name))
-            elif not entry.same:
-                yield Piece.whole(name, self.whole(name))
+    def _contents(self, parts: list[Part], manifests: dict[str, StoredManifest]) -> Iterator[memoryview]:
+        """The checked bytes of each part. A safetensors file's header is checked before its first tensor."""
+        headers = {(folder, header.file): header for folder, each in manifests.items() for header in each.headers}
+        reads: list[tuple[Record, Extent, str | None]] = []
+        for part in parts:
+            if header := headers.pop((part[0].folder, part[1].file), None):
+                reads.append((part[0], header, None))
+            reads.append(part)
+        spans = [(record.path(extent.file), extent.start, extent.start + extent.size) for record, extent, _ in reads]
+        for (record, extent, name), data in zip(reads, read_spans(self._read, spans), strict=True):
+            if checksum(data) != extent.xxh3:
+                raise self._damaged(record, record.path(extent.file), "its header" if name is None else name)
+            if name is not None:
+                yield data
 
-    def advance(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """This version's tensor from its base's, which may be changed in place."""
-        entry = self.manifest.tensors[name]
-        if entry.patch:
-            blob = self._read(entry.patch, name)
-            try:
-                delta.apply(tensor, blob)
-            except UpdateRefused as error:
-                raise UpdateRefused(f"Version {self.record.label!r}, {name}: {error}", Kind.STORE) from error
-        return tensor if entry.patch or entry.same else self.whole(name)
-
-    def check(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor_digest(name, tensor) != int(self.manifest.tensors[name].digest, 16):
-            raise UpdateRefused(
-                f"Version {self.record.label!r}: {name} does not match its recorded digest.", Kind.STORE
-            )
-        return tensor
-
-    def files(self) -> Iterator[tuple[str, bytes]]:
-        for name, xxh3 in self.manifest.files.items():
-            yield name, self._checked(self._backend.read(f"files/{xxh3}"), xxh3, f"files/{xxh3}", name)
-
-    def _read(self, extent: Extent, what: str) -> bytes:
-        path, start, end = self.record.path(extent.file), extent.start, extent.start + extent.size
-        if not extent.size:
-            return b""
-        if extent.file != DELTAS:
-            return self._checked(self._backend.read(path, start, end), extent.xxh3, path, what)
-        if start < self._window_start or end > self._window_start + len(self._window):
-            self._window_start, self._window = start, self._backend.read(path, start, max(end, start + _READ_AHEAD))
-        data = self._window[start - self._window_start : end - self._window_start]
-        return self._checked(data, extent.xxh3, path, what)
-
-    def _checked(self, data: bytes, xxh3: str, path: str, what: str) -> bytes:
-        if checksum(data) != xxh3:
-            raise UpdateRefused(
-                f"{self._backend.where(path)}, of version {self.record.label!r}, is damaged or cut short: "
-                f"{what} does not match its checksum.",
-                Kind.STORE,
-            )
-        return data
+    def _damaged(self, record: Record, path: str, what: str) -> UpdateRefused:
+        if self._spool:
+            self._spool.forget(path)
+        return UpdateRefused(
+            f"{self._backend.where(path)}, of version {record.label!r}, is damaged or cut short: "
+            f"{what} does not match its checksum.",
+            Kind.STORE,
+        )
 
 
-def rebuild(chain: list[Reader], names: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors of the last version of a chain."""
-    for name in chain[-1].manifest.tensors:
-        if names is not None and name not in names:
-            continue
-        start = max((index for index, link in enumerate(chain) if link.manifest.tensors[name].whole), default=0)
-        tensor = chain[start].whole(name)
-        for link in chain[start + 1 :]:
-            tensor = link.advance(name, tensor)
-        yield name, chain[-1].check(name, tensor)
+def _whole(record: Record, name: str, entry: Entry | None) -> Extent:
+    if entry is None or entry.whole is None or entry.whole.size != entry.spec.nbytes:
+        raise UpdateRefused(f"Version {record.label!r} does not hold all of {name}.", Kind.STORE)
+    return entry.whole
+
+
+def _tensor(data: memoryview, spec: Spec) -> torch.Tensor:
+    if not data:  # torch refuses an empty buffer.
+        return torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+    return torch.frombuffer(data, dtype=spec.dtype).view(spec.shape)
+
+
+def _apply(record: Record, name: str, tensor: torch.Tensor, blob: bytes) -> None:
+    try:
+        delta.apply(tensor, blob)
+    except UpdateRefused as error:
+        raise UpdateRefused(f"Version {record.label!r}, {name}: {error}", Kind.STORE) from error

@@ -15,9 +15,9 @@ from liveweights.gather import TensorStream, Weights, gather
 from liveweights.protocol import MAX_LABEL
 from liveweights.store import huggingface
 from liveweights.store.backend import Backend
-from liveweights.store.format import Record, Version
+from liveweights.store.format import Record, StoredManifest, Version
 from liveweights.store.log import Log, Snapshot
-from liveweights.store.reader import Reader, rebuild
+from liveweights.store.reader import Reader
 from liveweights.store.writer import Base, Writer
 
 logger = logging.getLogger(__name__)
@@ -95,15 +95,14 @@ class Store:
         return [record.version(record.number in log.pinned) for record in log.listed]
 
     def specs(self, label: str) -> dict[str, Spec]:
-        return {name: entry.spec for name, entry in self._reader(label).manifest.tensors.items()}
+        return self._manifest(label).specs
 
     def digests(self, label: str) -> dict[str, int]:
-        return {name: int(entry.digest, 16) for name, entry in self._reader(label).manifest.tensors.items()}
+        return {name: int(entry.digest, 16) for name, entry in self._manifest(label).tensors.items()}
 
     def tensors(self, label: str, names: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole, checked tensors, one at a time: all, or those among `names`. The caller may keep them."""
-        log = self._log.read()
-        return rebuild(self._chain(log, log.find(_label(label))), names)
+        return Reader(self._backend).tensors(self._chain(label), names)
 
     def load(self, label: str) -> dict[str, torch.Tensor]:
         return dict(self.tensors(label))
@@ -114,26 +113,14 @@ class Store:
         None when no deltas lead there, or when several of them add up to more than the model.
         """
         log = self._log.read()
-        target = record = log.find(_label(label))
-        steps: list[Record] = []
-        # A pruned version's label is free again, and then names the newer one.
-        base = max((number for number, each in log.records.items() if each.label == base_label), default=None)
-        while record.number != base:
-            steps.append(record)
-            if record.base not in log.records or record.base is None or record.base >= record.number:
-                return None
-            record = log.records[record.base]
-        if len(steps) > 1 and sum(step.delta_size for step in steps) > target.model_size:
-            return None
-        return (change for step in reversed(steps) for change in Reader(self._backend, step).changes())
+        route = log.route(base_label, log.find(_label(label)))
+        return None if route is None else Reader(self._backend).changes(route[1:])
 
     def export(self, label: str, folder: str | os.PathLike[str]) -> Path:
         """Write a version as a Hugging Face folder, which must be new or empty."""
-        log = self._log.read()
-        chain = self._chain(log, log.find(_label(label)))
-        specs = {name: entry.spec for name, entry in chain[-1].manifest.tensors.items()}
+        reader, chain = Reader(self._backend), self._chain(label)
         folder = Path(folder).expanduser().resolve()
-        huggingface.export(folder, specs, rebuild(chain), dict(chain[-1].files()))
+        huggingface.export(folder, reader.manifest(chain[-1]).specs, reader.tensors(chain), reader.files(chain[-1]))
         return folder
 
     def pin(self, label: str) -> None:
@@ -161,17 +148,19 @@ class Store:
         for record in log.listed if label is None else [log.find(_label(label))]:
             tensors, held = held.get(record.base), {}
             try:
-                reader = Reader(self._backend, record)
+                reader = Reader(self._backend)
+                # A keyframe is stored both whole and as deltas, and both are read.
                 if tensors is None:
-                    tensors = dict(rebuild(self._chain(log, record)))
-                    for _ in reader.changes() if record.keyframe and record.base else ():
+                    tensors = dict(reader.tensors(log.chain(record)))
+                    for _ in reader.changes([record]) if record.keyframe and record.base else ():
                         pass
                 else:
-                    for name, entry in reader.manifest.tensors.items():
-                        tensors[name] = reader.check(name, reader.advance(name, tensors[name]))
-                        if entry.whole and (entry.patch or entry.same):
-                            reader.check(name, reader.whole(name))
-                dict(reader.files())
+                    reader.advance(record, tensors)
+                    for name, tensor in reader.tensors([record]) if record.keyframe else ():
+                        reader.check(record, name, tensor)
+                for name in reader.manifest(record).tensors:
+                    reader.check(record, name, tensors[name])
+                reader.files(record)
                 held = {record.number: tensors}
             except UpdateRefused as error:
                 problems.append(f"Version {record.label!r}: {error}")
@@ -198,19 +187,18 @@ class Store:
         record = log.listed[-1]
         base, self._bases = self._bases.pop(record.folder, None), {}
         try:
-            if base is None:
-                chain = self._chain(log, record)
-                base = Base(record, chain[-1].manifest, dict(rebuild(chain)))
-            return base, log.chain(record)
+            reader, chain = Reader(self._backend), log.chain(record)
+            return base or Base(record, reader.manifest(record), dict(reader.tensors(chain))), chain
         except UpdateRefused as error:
             logger.warning("Writing a keyframe, since the last version cannot be read: %s", error)
             return None, []
 
-    def _reader(self, label: str) -> Reader:
-        return Reader(self._backend, self._log.read().find(_label(label)))
+    def _manifest(self, label: str) -> StoredManifest:
+        return Reader(self._backend).manifest(self._log.read().find(_label(label)))
 
-    def _chain(self, log: Snapshot, record: Record) -> list[Reader]:
-        return [Reader(self._backend, link) for link in log.chain(record)]
+    def _chain(self, label: str) -> list[Record]:
+        log = self._log.read()
+        return log.chain(log.find(_label(label)))
 
 
 @functools.lru_cache(maxsize=8)

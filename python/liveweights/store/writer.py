@@ -85,11 +85,11 @@ class Writer:
                 time=time.time(),
                 keyframe=keyframe,
                 folder=name,
-                base=self._base.record.number if self._base else None,
+                base=None,
                 delta_size=self.delta_size,
                 model_size=self.model_size,
             )
-            return Base(log.append(record), manifest, self._tensors)
+            return Base(log.append(record, self._base.record if self._base else None), manifest, self._tensors)
         except BaseException:
             # The record may exist despite the error. If the log cannot be read, leave the folder for a prune.
             with suppress(UpdateRefused):
