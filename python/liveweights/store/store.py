@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from liveweights.core.hostcopy import HostCopy
 from liveweights.core.tensors import NamedTensors, Patch, Piece, Spec
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.gather import TensorStream, Weights, gather
@@ -188,7 +189,11 @@ class Store:
         base, self._bases = self._bases.pop(record.folder, None), {}
         try:
             reader, chain = Reader(self._backend), log.chain(record)
-            return base or Base(record, reader.manifest(record), dict(reader.tensors(chain))), chain
+            if base is None:
+                base = Base(record, reader.manifest(record), HostCopy())
+                for name, tensor in reader.tensors(chain):
+                    base.tensors.put(name, tensor)
+            return base, chain
         except UpdateRefused as error:
             logger.warning("Writing a keyframe, since the last version cannot be read: %s", error)
             return None, []

@@ -4,13 +4,14 @@ import secrets
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
 
 from liveweights.core import delta
-from liveweights.core.digest import tensor_digest, total
+from liveweights.core.digest import total
+from liveweights.core.hostcopy import HostCopy
 from liveweights.core.tensors import NamedTensors, Spec, dtype_name
 from liveweights.errors import Kind, UpdateRefused, some
 from liveweights.store.backend import Backend
@@ -30,45 +31,45 @@ from liveweights.store.log import Log
 SHARD_BYTES = 512 << 20
 
 
-@dataclass(slots=True)
-class Base:
+class Base(NamedTuple):
     """A stored version, in memory, for the next one to be compared with."""
 
     record: Record
     manifest: StoredManifest
-    tensors: dict[str, torch.Tensor]
+    tensors: HostCopy
 
 
 class Writer:
     """Writes one version, on the trainer rank that publishes. It takes over `base`'s tensors and overwrites them."""
 
     def __init__(self, base: Base | None, pairs: NamedTensors, dtype: torch.dtype | None) -> None:
-        self._tensors: dict[str, torch.Tensor] = {}
+        self._tensors = base.tensors if base else HostCopy()
         self._blobs: dict[str, bytes | None] = {}  # Each tensor's delta: empty if unchanged, None to store it whole.
         for name, tensor in pairs:
-            if name in self._tensors or name == "__metadata__":
+            if name in self._blobs or name == "__metadata__":
                 raise UpdateRefused(
                     f"{name}: the name is given twice, or is one that safetensors reserves.", Kind.STORE
                 )
             if tensor.is_meta or tensor.layout != torch.strided:
                 raise UpdateRefused(f"{name}: expected a dense tensor that has values.", Kind.STORE)
             # 8-bit floats are quantized values, which mean something else without their scales.
-            cast = dtype if dtype and tensor.is_floating_point() and tensor.itemsize > 1 else tensor.dtype
-            old = base.tensors.pop(name, None) if base else None
-            if old is None or Spec.of(old) != Spec(tuple(tensor.shape), cast):
-                self._tensors[name] = torch.empty(tensor.shape, dtype=cast, device="cpu").copy_(tensor)
-                self._blobs[name] = None
-                base = None  # Deltas need the same names, shapes and dtypes in both versions.
-            else:
-                self._tensors[name], self._blobs[name] = old, delta.encode(old, tensor.to("cpu", cast).contiguous())
-        if not self._tensors:
+            cast = dtype if tensor.is_floating_point() and tensor.itemsize > 1 else None
+            self._blobs[name] = self._tensors.put_delta(name, tensor, cast)
+        if not self._blobs:
             raise UpdateRefused("There are no tensors to publish.", Kind.STORE)
-        self._base = base if base and not base.tensors else None
+        self._specs = {name: Spec.of(self._tensors[name]) for name in self._blobs}
+        # Deltas need the same names, shapes and dtypes in both versions.
+        self._base = base if base and base.manifest.specs == self._specs else None
         if self._base is None:
             self._blobs = dict.fromkeys(self._blobs)
-        self.model_size = sum(tensor.nbytes for tensor in self._tensors.values())
+        if len(self._tensors) > len(self._blobs):  # Let go of the tensors that only the base had.
+            kept = {name: self._tensors[name] for name in self._blobs}
+            self._tensors = HostCopy(spare=kept)
+            for name, tensor in kept.items():
+                self._tensors.put(name, tensor)
+        self.model_size = sum(spec.nbytes for spec in self._specs.values())
         self.delta_size = sum(
-            self._tensors[name].nbytes if blob is None else len(blob) for name, blob in self._blobs.items()
+            self._specs[name].nbytes if blob is None else len(blob) for name, blob in self._blobs.items()
         )
 
     def commit(self, backend: Backend, log: Log, label: str, keyframe: bool, files: Mapping[str, bytes]) -> Base:
@@ -101,7 +102,7 @@ class Writer:
         self, backend: Backend, folder: str, keyframe: bool, files: Mapping[str, bytes]
     ) -> tuple[StoredManifest, int]:
         inherited = self._base.manifest.files if self._base else {}
-        manifest = StoredManifest({name: self._entry(name) for name in self._tensors}, [], dict(inherited))
+        manifest = StoredManifest({name: self._entry(name) for name in self._blobs}, [], dict(inherited))
         size = 0
         for name, blob in self._blobs.items():
             if blob:
@@ -110,9 +111,9 @@ class Writer:
         if size:
             backend.write(f"{folder}/{DELTAS}", b"".join(filter(None, self._blobs.values())))
 
-        whole = {name: tensor for name, tensor in self._tensors.items() if keyframe or self._blobs[name] is None}
-        for file, names in shards({name: Spec.of(tensor) for name, tensor in whole.items()}):
-            data = serialize({name: whole[name] for name in names})
+        whole = {name: spec for name, spec in self._specs.items() if keyframe or self._blobs[name] is None}
+        for file, names in shards(whole):
+            data = serialize({name: self._tensors[name] for name in names})
             backend.write(f"{folder}/{file}", data)
             view = memoryview(data)
             header, spans = safetensors_spans(view)
@@ -130,14 +131,11 @@ class Writer:
         return manifest, size + len(data)
 
     def _entry(self, name: str) -> Entry:
-        tensor, same = self._tensors[name], self._blobs[name] == b""
-        digest = (
-            self._base.manifest.tensors[name].digest if self._base and same else total([tensor_digest(name, tensor)])
-        )
-        return Entry(dtype_name(tensor.dtype), tuple(tensor.shape), digest, same)
+        shape, dtype = self._specs[name]
+        return Entry(dtype_name(dtype), shape, total([self._tensors.digest(name)]), same=self._blobs[name] == b"")
 
     def _share_changed(self) -> float:
-        counts = {name: tensor.numel() for name, tensor in self._tensors.items()}
+        counts = {name: spec.numel for name, spec in self._specs.items()}
         changed = sum(counts[name] if blob is None else delta.changed(blob) for name, blob in self._blobs.items())
         return changed / max(sum(counts.values()), 1)
 
