@@ -12,12 +12,19 @@ from liveweights.protocol import Role
 
 
 class SchedulerGeneration:
+    """Applies a commit to SGLang's requests and caches. Each scheduler has one, used on its thread between steps.
+
+    It owns the epoch, a random id of the last commit. The epoch is part of every request's key in the prefix cache, so
+    no request finds what other weights computed. A version label would not do, since labels can repeat.
+    """
+
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self._epoch: str | None = None
         self._labels: list[str] = []
 
     def settle(self, retract: bool) -> None:
+        """Wait for the device. With `retract`, first send the running requests back to the queue without their KV."""
         scheduler = self._scheduler
         if retract and not scheduler.is_fully_idle():
             was_paused = scheduler._engine_paused
@@ -28,6 +35,7 @@ class SchedulerGeneration:
         current_platform.synchronize()
 
     def switched(self, role: Role, commit: Commit) -> None:
+        """The weights have just changed, by a commit or a rollback, or the KV cache is about to be released."""
         scheduler = self._scheduler
         current_platform.synchronize()
         self._epoch = commit.epoch
@@ -50,30 +58,35 @@ class SchedulerGeneration:
             runner.weight_updater.recapture_cuda_graph()
 
     def fence(self, request: Any) -> None:
-        """Key a request's prefix by the commit that it will be computed under. Labels can repeat; epochs do not."""
+        """Key a request's prefix by the current epoch. Called when it is queued, and for queued ones at a commit."""
         if self._epoch is not None:
             own_key = vars(request).setdefault("extra_key_as_sent", request.extra_key)
             request.extra_key = f"{own_key or ''}|weights={self._epoch}"
 
     def relabel(self, version: str) -> None:
+        """Label the tokens that are sampled from now on with this version."""
         self._labels.append(version)
         # With overlap, a result of the old weights may be waiting to be appended. The label changes after it.
         if not getattr(self._scheduler, "result_queue", None):
             self.results_processed()
 
     def results_processed(self) -> None:
+        """Do what had to wait for the last result of the old weights. Called after every result."""
         while self._labels:
             self._scheduler.record_weight_version_change(self._labels.pop(0))
 
     def evict(self, is_held: bool, unavailable: str | None) -> None:
-        """A running request ends only after one more step. One in the queue ends at once."""
+        """If no step can run, abort every request, with a 503 if `unavailable` gives a reason.
+
+        SGLang ends a running request only at its next step, and a queued one at once. So they are retracted first.
+        """
         if is_held or self._scheduler._engine_paused:
             self.settle(retract=True)
             reason = unavailable and FINISH_ABORT(unavailable, HTTPStatus.SERVICE_UNAVAILABLE).to_json()
             self._scheduler.abort_request(AbortReq(abort_all=True, finished_reason=reason))
 
     def load(self) -> dict[str, int]:
-        """In the fields of SGLang's former /get_load."""
+        """How busy this scheduler is, in the fields of SGLang's former /get_load."""
         load = self._scheduler.load_inquirer.get_loads()
         return {
             "dp_rank": load.dp_rank,
@@ -84,5 +97,6 @@ class SchedulerGeneration:
         }
 
     def observe(self, source: str, seconds: float) -> None:
+        """Record an update's duration in SGLang's own metric."""
         if self._scheduler.metrics_collector is not None:
             self._scheduler.metrics_collector.observe_weight_load(seconds, source)
