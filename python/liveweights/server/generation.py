@@ -3,12 +3,14 @@
 from http import HTTPStatus
 from typing import Any
 
+from sglang.srt.disaggregation.utils import DisaggregationMode
 from sglang.srt.managers.io_struct import AbortReq, ContinueGenerationReqInput, PauseGenerationReqInput
-from sglang.srt.managers.schedule_batch import FINISH_ABORT
+from sglang.srt.managers.schedule_batch import FINISH_ABORT, retract_all
 from sglang.srt.platforms import current_platform
 
 from liveweights.ops import Commit
 from liveweights.protocol import Role
+from liveweights.server.caches import ModelCaches
 
 
 class SchedulerGeneration:
@@ -22,6 +24,12 @@ class SchedulerGeneration:
         self._scheduler = scheduler
         self._epoch: str | None = None
         self._labels: list[str] = []
+        """New version labels that wait for the last result of the old weights."""
+        self._half_prefilled: Any = None
+        """The request that the last commit met between two chunks of its prompt."""
+        self._restarting: Any = None
+        """The same once it is out of the schedule, while its last chunk's result is pending."""
+        self._caches = ModelCaches([scheduler.tp_worker.model_runner.model])
 
     def settle(self, retract: bool) -> None:
         """Wait for the device. With `retract`, first send the running requests back to the queue without their KV."""
@@ -39,9 +47,10 @@ class SchedulerGeneration:
         scheduler = self._scheduler
         current_platform.synchronize()
         self._epoch = commit.epoch
-        for request in scheduler.waiting_queue:
-            if not request.kv.holds_kv:
-                self.fence(request)
+        self._fence_queued()
+        self._caches.refresh()
+        if role == "target":
+            self._half_prefilled = scheduler.chunked_req
         if role == "target" and commit.version is not None:
             self.relabel(commit.version)
         # The fence has made old prefixes unreachable, so a flush only frees them sooner.
@@ -59,21 +68,87 @@ class SchedulerGeneration:
 
     def fence(self, request: Any) -> None:
         """Key a request's prefix by the current epoch. Called when it is queued, and for queued ones at a commit."""
-        if self._epoch is not None:
-            own_key = vars(request).setdefault("extra_key_as_sent", request.extra_key)
-            request.extra_key = f"{own_key or ''}|weights={self._epoch}"
+        if self._epoch is None:
+            return
+        own_key = vars(request).setdefault("extra_key_as_sent", request.extra_key)
+        # The epoch comes first, since KV events find a request's LoRA adapter by the end of its key.
+        request.extra_key = f"weights={self._epoch}|{own_key or ''}"
+        if request.lora_id is not None:
+            self._scheduler._record_kv_event_lora_name(request, None)
+        # A streaming session holds its KV outside the prefix tree, from turn to turn. A turn that is being refused
+        # may have arrived while another runs on that KV.
+        if _in_streaming_session(request) and request.to_finish is None and not request.finished():
+            session = request.session
+            if vars(session).get("weights_epoch") != self._epoch:
+                self._scheduler.tree_cache.release_session(session.session_id)
+                request.detach_kv()
+            session.weights_epoch = self._epoch
+
+    def _fence_queued(self) -> None:
+        scheduler = self._scheduler
+        mode, queued = scheduler.disaggregation_mode, list(scheduler.waiting_queue)
+        if mode == DisaggregationMode.PREFILL:
+            queued += scheduler.disagg_prefill_bootstrap_queue.queue
+        elif mode == DisaggregationMode.DECODE:
+            queued += [each.req for each in scheduler.disagg_decode_prealloc_queue.queue]
+        for request in queued:
+            # KV that a request has merely borrowed from its session can be dropped. Transferred KV cannot.
+            if not request.kv.holds_kv or (mode == DisaggregationMode.NULL and _in_streaming_session(request)):
+                if scheduler.enable_hicache_storage:  # A prefetch under the old key may be under way.
+                    scheduler.tree_cache.release_aborted_request(request.cache_request_handle)
+                self.fence(request)
+
+    def before_step(self) -> None:
+        """Called before the scheduler picks its next batch, the one point at which a chunked prefill can be stopped."""
+        scheduler, request, self._half_prefilled = self._scheduler, self._half_prefilled, None
+        if (aborted := scheduler._pending_chunked_abort_req) is not None:
+            # SGLang forgets the abort of a half-prefilled request that was retracted before this step.
+            if aborted in scheduler.waiting_queue:
+                scheduler.abort_request(AbortReq(rid=aborted.rid))
+        elif request is not None and request is scheduler.chunked_req and self._can_restart(request):
+            scheduler.chunked_req, self._restarting = None, request
+            if not self._has_pending_result():
+                self.results_processed()
+
+    def _can_restart(self, request: Any) -> bool:
+        """With no token yet, no span would show that older weights computed part of its prompt, or half a picture.
+
+        It starts again only once, or frequent commits could keep a long prompt from ever finishing.
+        """
+        is_local = self._scheduler.disaggregation_mode == DisaggregationMode.NULL
+        is_fresh = not request.output_ids and not vars(request).get("was_restarted")
+        return is_local and is_fresh and not _in_streaming_session(request)
+
+    def _restart(self, request: Any) -> None:
+        scheduler, request.was_restarted = self._scheduler, True
+        retract_all(
+            reqs=[request],
+            req_to_token_pool=scheduler.req_to_token_pool,
+            token_to_kv_pool_allocator=scheduler.token_to_kv_pool_allocator,
+            tree_cache=scheduler.tree_cache,
+            hisparse_coordinator=scheduler.hisparse_coordinator,
+        )
+        self.fence(request)
+        scheduler.waiting_queue.insert(0, request)
+        scheduler.running_batch.batch_is_full = False
 
     def relabel(self, version: str) -> None:
         """Label the tokens that are sampled from now on with this version."""
         self._labels.append(version)
-        # With overlap, a result of the old weights may be waiting to be appended. The label changes after it.
-        if not getattr(self._scheduler, "result_queue", None):
+        if not self._has_pending_result():
             self.results_processed()
+
+    def _has_pending_result(self) -> bool:
+        """With overlap, the last step's tokens are appended to their requests only during the next step."""
+        return bool(getattr(self._scheduler, "result_queue", None))
 
     def results_processed(self) -> None:
         """Do what had to wait for the last result of the old weights. Called after every result."""
         while self._labels:
             self._scheduler.record_weight_version_change(self._labels.pop(0))
+        if self._restarting is not None:
+            request, self._restarting = self._restarting, None
+            self._restart(request)
 
     def evict(self, is_held: bool, unavailable: str | None) -> None:
         """If no step can run, abort every request, with a 503 if `unavailable` gives a reason.
@@ -100,3 +175,7 @@ class SchedulerGeneration:
         """Record an update's duration in SGLang's own metric."""
         if self._scheduler.metrics_collector is not None:
             self._scheduler.metrics_collector.observe_weight_load(seconds, source)
+
+
+def _in_streaming_session(request: Any) -> bool:
+    return request.session is not None and bool(request.session.streaming)
