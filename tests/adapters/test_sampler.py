@@ -88,7 +88,7 @@ def test_a_request_passes_over_servers_that_are_gone_or_asleep(pair, nobody):
         with pytest.raises(ServerUnavailable) as raised:
             sampler.generate([[1]])
         assert all(url in str(raised.value) for url in (nobody, one.url, two.url))
-        assert not sampler._running
+        assert not sampler._picker.running
 
 
 def test_updates_keep_their_order_when_a_task_is_cancelled(pair):

@@ -23,7 +23,7 @@ def kill(pid):
 
 
 def running(fleet):
-    return [instance.running for instance in fleet._crew.instances()]
+    return [fleet._router._picker.running[url] for url in urls(fleet)]
 
 
 @pytest.mark.parametrize(("victim", "why"), [("server_pid", "last words"), ("actor_pid", "Ray lost its actor")])
@@ -115,7 +115,7 @@ def test_max_lag_passes_over_a_server_that_is_behind(start, hatchery, tmp_path):
     fleet.publish(toy.weights(1), 1)
     late, prompt = (hatchery.servers[url] for url in urls(fleet))
     for step in (2, 3):
-        with fleet._turn():  # Or the fleet would abort the transaction that keeps it busy.
+        with fleet.exclusive():  # Or the fleet would abort the transaction that keeps it busy.
             late.post("/begin_weight_update").raise_for_status()
             assert list(fleet.publish(toy.weights(step), step).failed) == [late.url]
         until(lambda: late.status()["transaction"] is None)
@@ -137,7 +137,7 @@ def test_a_server_that_misses_an_update_catches_up_before_a_partial_one(start, h
     fleet, change = start(2), {toy.NORM: toy.weights(2)[toy.NORM]}
     fleet.publish(toy.weights(3), 0)
     late = hatchery.servers[urls(fleet)[0]]
-    with fleet._turn():
+    with fleet.exclusive():
         late.post("/begin_weight_update").raise_for_status()
         assert list(fleet.publish(toy.weights(1), 1).failed) == [late.url]
         assert fleet.publish(change, 2, partial=True).failed == {}

@@ -6,25 +6,24 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
-import torch
-
 from liveweights.adapters.completion import Completion, Prompt
 from liveweights.adapters.process import ServerProcess
 from liveweights.adapters.sampler import Sampler
-from liveweights.core.tensors import Spec
+from liveweights.core.hostcopy import HostCopy
 from liveweights.errors import Conflict, ServerUnavailable
 from liveweights.gather import TensorStream, Weights, gather
 from liveweights.protocol import InFlight, Receipt
-from liveweights.trainer.manifests import admit
 from liveweights.trainer.publisher import Publisher
+from liveweights.trainer.sender import Specs, checked
 
 # A server's connections drop a moment before its process has ended.
 _DYING_SECONDS = 2.0
 
 
 class ColocatedEngine:
-    """Starts a server and waits until it is ready. `flags` are SGLang's, and `options` those of `ServerProcess`.
+    """Owns a server, as a child of the trainer's process, and returns once it is ready. One thread updates it.
 
+    `flags` are SGLang's, and `options` those of `ServerProcess`.
     `keep_copy` holds the last version in host memory, in the served dtype, for `restart`.
     """
 
@@ -42,7 +41,7 @@ class ColocatedEngine:
         self.url = self.process.url
         self.publisher = Publisher(self.url, transport="shm", api_key=api_key)
         self._sampler = Sampler(self.publisher)
-        self._copy: dict[str, torch.Tensor] | None = {} if keep_copy else None
+        self._copy = HostCopy() if keep_copy else None
         self._last: Receipt | None = None
 
     def generate(self, prompts: Sequence[Prompt], **sampling: Any) -> list[Completion]:
@@ -63,13 +62,13 @@ class ColocatedEngine:
         """As `Publisher.publish`. With a sharded model, the other ranks call that on `url` meanwhile."""
         publish = functools.partial(self.publisher.publish, version=version, partial=partial, in_flight=in_flight)
 
-        def publish_a_copy(specs: dict[str, Spec] | None, stream: TensorStream) -> Receipt:
+        def publish_a_copy(specs: Specs, stream: TensorStream) -> Receipt:
             assert self._copy is not None
-            manifest, pairs = self.publisher.manifest(), []
-            for name, tensor in admit(manifest, specs, stream, partial=partial):
-                pairs.append((name, tensor.to("cpu", (manifest.spec(name) or tensor).dtype, copy=True)))
+            manifest = self.publisher.manifest()
+            # A second copy, since a refusal must leave the first as it is.
+            pairs = HostCopy().put_all(checked(manifest, specs, stream, partial=partial)[1], manifest)
             receipt = publish(pairs)
-            self._copy.update(part for name, tensor in pairs for part in manifest.split(name, tensor))
+            self._copy.adopt(part for name, tensor in pairs for part in manifest.split(name, tensor))
             return receipt
 
         with self._watched():

@@ -14,6 +14,8 @@ Prompt = str | Sequence[int]
 
 
 class Completion(msgspec.Struct, kw_only=True, frozen=True):
+    """One sampled continuation of a prompt."""
+
     text: str
     prompt_ids: list[int]
     token_ids: list[int]

@@ -17,7 +17,10 @@ T = TypeVar("T")
 
 
 class Generator:
-    """For one event loop. `sampling` holds the defaults of `generate`, under SGLang's names."""
+    """Generates on one event loop, and owns the thread that sends its updates.
+
+    `sampling` holds the defaults of `generate`, under SGLang's names.
+    """
 
     def __init__(self, servers: Servers, api_key: str | None = None, **sampling: Any) -> None:
         self._sampler = Sampler(servers, api_key)

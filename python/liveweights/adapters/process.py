@@ -31,7 +31,7 @@ os.register_at_fork(after_in_child=lambda: [lifeline.close() for lifeline in _li
 
 
 class ServerProcess:
-    """Starts a server on a free port and returns at once, so that several can load together.
+    """Owns a server's processes. It starts them on a free port and returns at once, so several can load together.
 
     `flags` are SGLang's, `env` is added to this process's environment, and `timeout` bounds start-up in seconds.
     With no `log_path`, the log is a temporary file that lasts as long as this object. `host` is the IPv4 address

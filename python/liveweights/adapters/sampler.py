@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import threading
+import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import httpx
@@ -18,8 +20,30 @@ from liveweights.trainer.publisher import Publisher
 Servers = str | Sequence[str] | Publisher
 
 
+class LeastBusy:
+    """Counts one client's running requests on each server, to pick the server for the next. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self.running: Counter[str] = Counter()
+        self._last_picked: weakref.WeakKeyDictionary[Server, int] = weakref.WeakKeyDictionary()
+        self._picks, self._lock = itertools.count(1), threading.Lock()
+
+    @contextlib.contextmanager
+    def pick(self, servers: Iterable[Server]) -> Iterator[Server]:
+        """The server with the fewest requests, or of several the one that waited longest. The block counts as one."""
+        with self._lock:
+            server = min(servers, key=lambda each: (self.running[each.url], self._last_picked.get(each, 0)))
+            self.running[server.url] += 1
+            self._last_picked[server] = next(self._picks)
+        try:
+            yield server
+        finally:
+            with self._lock:
+                self.running -= Counter([server.url])
+
+
 class Sampler:
-    """Sends each request to the server with the fewest of ours. Any thread may call it, and one event loop.
+    """Owns the connections for generation on a publisher's servers. Any thread may call it, and one event loop.
 
     It makes a publisher from URLs, and closes only one that it made. `api_key` is for generation, and for such a
     publisher; without it, generation uses the publisher's key.
@@ -30,9 +54,7 @@ class Sampler:
         self._owns_publisher = self.publisher is not servers
         self._api_key = api_key
         self._http = httpx.Client(limits=LIMITS, trust_env=False)
-        self._lock = threading.Lock()
-        self._running: Counter[str] = Counter()
-        self._turn = 0
+        self._picker = LeastBusy()
 
     @functools.cached_property
     def _async_http(self) -> httpx.AsyncClient:
@@ -44,19 +66,18 @@ class Sampler:
 
     def call(self, path: str, body: Any = None) -> Any:
         """One of SGLang's own routes, on one server. With no body it is a GET."""
-        failures: list[str] = []
-        for server in self._candidates():
-            with self._attempt(server, failures):
-                return decoded(self._http.send(self._request(server, path, body)))
-        raise _unavailable(failures)
+        failures: dict[str, str] = {}
+        while True:
+            with self._attempt(failures) as server:
+                return decoded(self._http.send(generation_request(self._http, server, path, body, self._api_key)))
 
     async def call_async(self, path: str, body: Any = None) -> Any:
         """Cancelling it closes the connection, at which the server aborts the request."""
-        failures: list[str] = []
-        for server in self._candidates():
-            with self._attempt(server, failures):
-                return decoded(await self._async_http.send(self._request(server, path, body)))
-        raise _unavailable(failures)
+        failures: dict[str, str] = {}
+        while True:
+            with self._attempt(failures) as server:
+                request = generation_request(self._http, server, path, body, self._api_key)
+                return decoded(await self._async_http.send(request))
 
     def close(self) -> None:
         self._http.close()
@@ -67,47 +88,29 @@ class Sampler:
         await self._async_http.aclose()
         await asyncio.to_thread(self.close)
 
-    def _candidates(self) -> Iterator[Server]:
-        """Each server once, counted as busy until its `_attempt` ends. A fleet may change between two of them."""
-        tried: set[str] = set()
-        while servers := [server for server in self.publisher.servers if server.url not in tried]:
-            with self._lock:
-                self._turn += 1
-                first = self._turn % len(servers)
-                server = min(servers[first:] + servers[:first], key=lambda server: self._running[server.url])
-                self._running[server.url] += 1
-            tried.add(server.url)
-            yield server
-
     @contextlib.contextmanager
-    def _attempt(self, server: Server, failures: list[str]) -> Iterator[None]:
-        """Notes a failure that another server may not have. Generation changes nothing, so it can be sent again."""
-        try:
-            yield
-        except (httpx.ReadTimeout, httpx.WriteTimeout):
-            raise ServerUnavailable(
-                f"{server.url} did not answer in {server.timeout:g} seconds.", Kind.TIMEOUT
-            ) from None
-        except httpx.HTTPError as error:
-            failures.append(f"Cannot reach {server.url}: {error!r}")
-        except ServerUnavailable as error:
-            if error.kind == Kind.KEY:
-                raise
-            failures.append(str(error))
-        finally:
-            with self._lock:
-                self._running -= Counter([server.url])
-
-    def _request(self, server: Server, path: str, body: Any) -> httpx.Request:
-        key = self._api_key or server.api_key
-        return self._http.build_request(
-            "GET" if body is None else "POST",
-            server.url + path,
-            json=body,
-            headers={"Authorization": f"Bearer {key}"} if key else None,
-            timeout=deadlines(server.timeout),
-        )
+    def _attempt(self, failures: dict[str, str]) -> Iterator[Server]:
+        """Pick a server that has not failed yet. A failure that another server may not have is recorded, not raised."""
+        if not (servers := [server for server in self.publisher.servers if server.url not in failures]):
+            raise ServerUnavailable("\n".join(failures.values()) or "There is no server to generate on.")
+        with self._picker.pick(servers) as server:
+            try:
+                yield server
+            except (httpx.ReadTimeout, httpx.WriteTimeout):
+                message = f"{server.url} did not answer in {server.timeout:g} seconds."
+                raise ServerUnavailable(message, Kind.TIMEOUT) from None
+            except httpx.HTTPError as error:
+                failures[server.url] = f"Cannot reach {server.url}: {error!r}"
+            except ServerUnavailable as error:
+                if error.kind == Kind.KEY:
+                    raise
+                failures[server.url] = str(error)
 
 
-def _unavailable(failures: Sequence[str]) -> ServerUnavailable:
-    return ServerUnavailable("\n".join(failures) or "There is no server to generate on.")
+def generation_request(
+    http: httpx.Client, server: Server, path: str, body: Any, api_key: str | None = None
+) -> httpx.Request:
+    key = api_key or server.api_key
+    headers = {"Authorization": f"Bearer {key}"} if key else None
+    method = "GET" if body is None else "POST"
+    return http.build_request(method, server.url + path, json=body, headers=headers, timeout=deadlines(server.timeout))

@@ -16,7 +16,10 @@ from liveweights.protocol import Receipt, Status
 
 
 class Engine(RLvLLMEngine, RLSGLangEngine):
-    """Each `update_weights` is one transaction, labelled "1", "2" and so on. `options` go to `Publisher.publish`."""
+    """What TorchRL's updater calls in the trainer's process. It owns the count of updates, which is their label.
+
+    Each `update_weights` is one transaction. `options` go to `Publisher.publish`.
+    """
 
     def __init__(self, servers: Servers, api_key: str | None = None, **options: Any) -> None:
         self._servers, self._api_key, self._options = servers, api_key, options

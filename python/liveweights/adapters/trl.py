@@ -21,7 +21,7 @@ _WAIT_SECONDS = 240.0  # for a server that is still starting, as in TRL
 
 
 class WeightTransfer:
-    """Each `send_weights` is one transaction. `options` are those of `Client`."""
+    """Owns a `Client` with these `options`, on the trainer's main rank. Each `send_weights` is one transaction."""
 
     def __init__(self, servers: Servers, **options: Any) -> None:
         self._servers, self._options = servers, options

@@ -12,6 +12,7 @@ import torch
 
 from liveweights.adapters.completion import Completion, Prompt, completions, generate_request, logprob
 from liveweights.adapters.sampler import Sampler, Servers
+from liveweights.core.hostcopy import HostCopy
 from liveweights.core.tensors import Spec, dtype_name, parse_dtype
 from liveweights.errors import Kind, LiveWeightsError, ServerUnavailable, UpdateRefused, some
 from liveweights.gather import Weights
@@ -23,7 +24,10 @@ _NO_IMAGES = "Image features are vLLM's own. Only `chat` takes images."
 
 
 class Client:
-    """Updates are labelled "1", "2" and so on. `options` go to `Publisher.publish`."""
+    """Stands in for TRL's `VLLMClient` on the trainer's main rank, and owns the tensors that it has not sent yet.
+
+    Updates are labelled "1", "2" and so on. `options` go to `Publisher.publish`.
+    """
 
     def __init__(
         self, base_url: Servers, *, connection_timeout: float = 0.0, api_key: str | None = None, **options: Any
@@ -33,7 +37,7 @@ class Client:
         self.version = 0
         self.receipt: Receipt | None = None
         self._options = options
-        self._buffered: dict[str, torch.Tensor] = {}
+        self._buffered = HostCopy()
         self._is_updating = self._is_whole = False
         try:
             self.check_server(connection_timeout)
@@ -76,7 +80,7 @@ class Client:
         try:
             yield
         except BaseException:
-            self._buffered.clear()
+            self._buffered = HostCopy()
             raise
         finally:
             self._is_updating = False
@@ -84,7 +88,7 @@ class Client:
 
     def update_named_param(self, name: str, weights: torch.Tensor) -> None:
         """Keep a copy until `weight_update` ends, or else until the next call that could see it."""
-        self._buffered[name] = weights.detach().to("cpu", copy=True)
+        self._buffered.put(name, weights)
 
     def update_named_params(
         self, metadata: Sequence[tuple[str, str, Sequence[int]]], named_params: Iterable[tuple[str, torch.Tensor]]
@@ -218,7 +222,7 @@ class Client:
 
     def _flush(self, partial: bool = True) -> None:
         if self._buffered and not self._is_updating:
-            pairs, self._buffered = list(self._buffered.items()), {}
+            pairs, self._buffered = list(self._buffered.items()), HostCopy()
             self._publish(pairs, partial=partial)
 
     def _publish(self, weights: Weights, **options: Any) -> None:

@@ -12,7 +12,7 @@ _ATTEMPTS = 30
 
 
 class RolloutLoop(AsyncRolloutLoop):
-    """TRL's loop reads token ids from logprob keys in a form that only vLLM's completions route has."""
+    """Runs in TRL's rollout worker, in place of a loop that reads token ids in a form that only vLLM returns."""
 
     async def generate_one_turn(self, prompt_ids: list[int]) -> TurnRecord:
         body = generate_request(

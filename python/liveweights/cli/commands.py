@@ -9,7 +9,7 @@ import typer
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
 from liveweights.cli import status, store
-from liveweights.cli.options import DEFAULT_URL, Key, Urls
+from liveweights.cli.options import DEFAULT_URL, Key, Urls, describe
 from liveweights.protocol import InFlight, Receipt, Role
 
 if TYPE_CHECKING:
@@ -121,15 +121,6 @@ def demo() -> None:
     from liveweights.cli import demo
 
     demo.run()
-
-
-def describe(receipt: Receipt) -> str:
-    sent = f", {receipt.bytes_sent / 1e6:.1f} MB in {receipt.seconds:.3f} s" if receipt.bytes_sent else ""
-    ignored = f" Ignored, as at start-up: {len(receipt.ignored)} tensors." if receipt.ignored else ""
-    return (
-        f'Serving version "{receipt.version}", digest {receipt.digest}{sent}. '
-        f"Generation paused for {receipt.pause_seconds * 1000:.1f} ms.{ignored}"
-    )
 
 
 def _report(receipt: Receipt) -> None:

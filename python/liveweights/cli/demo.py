@@ -12,7 +12,7 @@ from rich.console import Console
 
 from liveweights import LiveWeightsError, Publisher, UpdateRefused
 from liveweights.adapters.process import ServerProcess
-from liveweights.cli.commands import describe
+from liveweights.cli.options import describe
 from liveweights.transport.disk import Checkpoint
 
 MODELS = {"base": "HuggingFaceTB/SmolLM2-135M", "instruct": "HuggingFaceTB/SmolLM2-135M-Instruct"}

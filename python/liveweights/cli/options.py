@@ -1,8 +1,10 @@
-"""What several commands share."""
+"""The options and the ways of printing that several commands share."""
 
 from typing import Annotated
 
 import typer
+
+from liveweights.protocol import Receipt
 
 DEFAULT_URL = "http://127.0.0.1:30000"
 
@@ -15,3 +17,12 @@ Key = Annotated[str | None, typer.Option(envvar="LIVEWEIGHTS_API_KEY", help="The
 
 def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def describe(receipt: Receipt) -> str:
+    sent = f", {receipt.bytes_sent / 1e6:.1f} MB in {receipt.seconds:.3f} s" if receipt.bytes_sent else ""
+    ignored = f" Ignored, as at start-up: {len(receipt.ignored)} tensors." if receipt.ignored else ""
+    return (
+        f'Serving version "{receipt.version}", digest {receipt.digest}{sent}. '
+        f"Generation paused for {receipt.pause_seconds * 1000:.1f} ms.{ignored}"
+    )

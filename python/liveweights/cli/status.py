@@ -16,9 +16,8 @@ from rich.text import Text
 from liveweights.cli.options import DEFAULT_URL, Key, Urls, printable
 from liveweights.errors import Kind, LiveWeightsError, UpdateRefused
 from liveweights.protocol import MAX_SECONDS, Status
-from liveweights.trainer.client import Server
-from liveweights.trainer.recovery import Version, prevailing
-from liveweights.trainer.roster import poll
+from liveweights.trainer.client import Server, poll
+from liveweights.trainer.recovery import ServedVersion, fleet_version
 
 Answers = Mapping[Server, Status | LiveWeightsError]
 
@@ -78,7 +77,7 @@ def _json(answers: Answers) -> bytes:
 
 
 def _table(answers: Answers) -> Table:
-    fleet = prevailing(answer for answer in answers.values() if isinstance(answer, Status))
+    fleet = fleet_version(answer for answer in answers.values() if isinstance(answer, Status))
     table = Table(box=None, pad_edge=False)
     for heading in ("server", "version", "digest", "memory", "last pause", "lag", "update"):
         table.add_column(heading, overflow="fold")
@@ -91,7 +90,7 @@ def _table(answers: Answers) -> Table:
     return table
 
 
-def _cells(status: Status, fleet: Version) -> list[str | None]:
+def _cells(status: Status, fleet: ServedVersion) -> list[str | None]:
     released = [tag for tag, state in status.memory.items() if state == "released"]
     update, following = status.transaction, status.following
     if following and following.error:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class _ListByDefault(TyperGroup):
+    """Reads `liveweights store STORE` as `liveweights store list STORE`."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if args and args[0] not in (*self.commands, *ctx.help_option_names):
             args = ["list", *args]

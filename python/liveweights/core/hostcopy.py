@@ -60,6 +60,13 @@ class HostCopy(Mapping[str, torch.Tensor]):
         self._tensors[name] = memory
         return blob
 
+    def adopt(self, tensors: NamedTensors) -> None:
+        """Take over tensors that another `HostCopy` made, without copying them again."""
+        for name, tensor in tensors:
+            self._digests.pop(name, None)
+            self._spare.pop(name, None)
+            self._tensors[name] = tensor
+
     def digest(self, name: str) -> int:
         """The tensor's digest, which is computed once for each of its values."""
         if name not in self._digests:

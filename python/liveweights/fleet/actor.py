@@ -20,6 +20,8 @@ _PROBE_SECONDS = 2.0
 
 
 class Place(NamedTuple):
+    """Where a server runs."""
+
     url: str
     node: str
     actor_pid: int
@@ -28,7 +30,7 @@ class Place(NamedTuple):
 
 
 class ServerActor:
-    """`watch` takes one of its two threads for as long as the server lives."""
+    """Owns one server process, on a Ray worker. `watch` takes one of its two threads while the server lives."""
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch

@@ -5,33 +5,26 @@ import contextlib
 import functools
 import math
 import os
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
-import torch
 
 from liveweights.adapters.completion import Completion, Prompt
 from liveweights.adapters.process import ServerProcess
 from liveweights.core.memory import KV_CACHE, WEIGHTS, parse_tags
-from liveweights.core.tensors import NamedTensors
 from liveweights.errors import Conflict, Kind, ServerUnavailable, UpdateRefused
 from liveweights.fleet.actor import Launch
-from liveweights.fleet.crew import Crew
-from liveweights.fleet.history import History, Recipe
-from liveweights.fleet.keeper import Keeper
+from liveweights.fleet.history import History
 from liveweights.fleet.local import connected
-from liveweights.fleet.member import Blueprint, Instance, Member, MemberStatus
+from liveweights.fleet.member import RUNNING, SERVING, MemberState, MemberStatus
+from liveweights.fleet.members import Members
 from liveweights.fleet.router import Router
-from liveweights.gather import TensorStream
-from liveweights.protocol import Done, InFlight, Publish, Receipt
-from liveweights.store import Store
-from liveweights.trainer.client import Server
-from liveweights.trainer.decision import Rolling
-from liveweights.trainer.publisher import Publisher, Specs, Transport
-from liveweights.trainer.roster import Roster, each
-from liveweights.trainer.update import Update
+from liveweights.fleet.slot import Slot, SlotConfig
+from liveweights.fleet.supervisor import Supervisor
+from liveweights.protocol import Done, InFlight, Receipt
+from liveweights.trainer.client import Server, on_each
+from liveweights.trainer.publisher import Publisher, Transport
 
 MAX_SIZE = 4096
 _JOIN_ATTEMPTS = 3
@@ -43,6 +36,8 @@ class Fleet(Publisher):
     `flags` and `env` are those of `ServerProcess`, which `launch` may stand in for. A server that starts later gets
     the current version from `store`, or without one from a copy that this process keeps. One that has not answered
     for `silence` seconds is restarted. `servers` lists those in service, and is the fleet's to change.
+
+    It owns the servers, from the trainer's process. Updates run in `Publisher`, with a `Supervisor` as its `pool`.
     """
 
     def __init__(
@@ -70,28 +65,23 @@ class Fleet(Publisher):
         if not self._resources:
             raise UpdateRefused('resources: expected what one server needs, such as {"GPU": 1}.')
         self.store = None if store is None else os.fspath(store)
-        self._history = History(_newest(self.store))
-        self._record: Callable[[Receipt], None] = lambda receipt: None
-        self._guests: list[Instance] = []
-
-        def publisher_for(urls: list[str]) -> Publisher:
-            return Publisher(urls, transport, False, api_key, timeout=timeout, min_servers=1, patience=patience)
+        self._history = History(self.store)
 
         def connect(url: str) -> Server:
-            self._keeper.prefetch(url)
-            return Server(url, api_key, timeout)
+            self._supervisor.prefetch(server := Server(url, api_key, timeout))
+            return server
 
         keyed = (*flags, f"--api-key={api_key}") if api_key else flags
         start = functools.partial(launch, model_path, *keyed, env=env, timeout=timeout)
-        blueprint = Blueprint(launch=start, resources=self._resources, silence=silence, connect=connect)
+        config = SlotConfig(launch=start, resources=self._resources, silence=silence, connect=connect)
         with contextlib.ExitStack() as parts:
             self._is_local = parts.enter_context(connected(address))
             parts.callback(super().close)
-            self._crew = Crew(blueprint, lambda servers: setattr(self, "servers", servers))
-            self._router = parts.enter_context(contextlib.closing(Router(self._crew, api_key, timeout)))
-            self._keeper = Keeper(self._crew, self._history, self._turn, publisher_for)
-            parts.callback(self._keeper.join)
-            parts.callback(self._crew.close)
+            self._members = Members(config, lambda servers: setattr(self, "servers", servers))
+            self._router = parts.enter_context(contextlib.closing(Router(self._members, timeout)))
+            self.pool = self._supervisor = Supervisor(self, self._members, self._history, transport)
+            parts.callback(self._supervisor.join)
+            parts.callback(self._members.close)
             self.scale(size)
             self._parts = parts.pop_all()
         atexit.register(self.close)  # Before Ray shuts down under the threads that wait on it.
@@ -104,31 +94,30 @@ class Fleet(Publisher):
         _check_size(size)
         if self._is_local:
             _check_room(size, self._resources)
-        crew = self._crew
-        with self._turn():
-            leaving = crew.resize(size)
-        # A server that gives up its KV cache first lets every client's requests end, and turns new ones away.
-        drain = {"tags": [KV_CACHE]}
-        servers = [instance.server for member in leaving if (instance := member.instance)]
+        members = self._members
+        with self.exclusive():
+            leaving = members.resize(size)
+        # Releasing the KV cache waits for the running requests of every client, and turns new ones away.
+        servers = [member.server for slot in leaving if (member := slot.member).state in RUNNING]
         try:
-            each(servers, lambda server: server.call("/release_memory_occupation", drain, Done))
+            on_each(servers, lambda server: server.call("/release_memory_occupation", {"tags": [KV_CACHE]}, Done))
         finally:
-            Member.stop(leaving)
+            Slot.stop(leaving)
 
         def all_serve() -> bool:
-            return len(crew.serving()) == len(crew.members)
+            return len(members.that_are(*SERVING)) == len(members.slots)
 
         def is_stuck() -> bool:
-            cannot_join = (one.step is None and one.setbacks >= _JOIN_ATTEMPTS for one in crew.instances())
-            return any(member.failed for member in crew.members) or any(cannot_join)
+            tries = (member.failed_catch_ups for member in members.that_are(MemberState.JOINING))
+            return bool(members.that_are(MemberState.FAILED)) or max(tries, default=0) >= _JOIN_ATTEMPTS
 
-        with crew.changed:
-            if wait and not (crew.changed.wait_for(lambda: all_serve() or is_stuck(), self._timeout) and all_serve()):
-                raise ServerUnavailable(f"{len(crew.serving())} of {size} servers are in service. {crew.describe()}")
+        with members.changed:
+            if wait and not (members.changed.wait_for(lambda: all_serve() or is_stuck(), self.timeout) and all_serve()):
+                raise ServerUnavailable(f"{len(self.servers)} of {size} servers are in service. {members.describe()}")
 
     def members(self) -> list[MemberStatus]:
         """Every server, in service or not. It asks nobody, so it answers at once."""
-        return self._crew.statuses()
+        return self._members.statuses()
 
     def generate(self, prompts: Sequence[Prompt], *, max_lag: int | None = None, **sampling: Any) -> list[Completion]:
         """`n` completions of each prompt, in order. `sampling` holds SGLang's parameters. Any thread may call it.
@@ -141,104 +130,51 @@ class Fleet(Publisher):
         """Have the servers load a version from a store: by default the newest of the fleet's."""
         if (location := store or self.store) is None:
             raise UpdateRefused("store is needed, since this fleet was started without one.", Kind.STORE)
-        with self._turn(), self._updating(whole=True):
-            self._record = lambda receipt: self._history.stored(receipt, location)
-            return super().pull(version, location, in_flight)
+        with self.exclusive():
+            receipt = super().pull(version, location, in_flight)
+            self._history.record_stored(receipt, location)
+            self._members.advance(receipt)
+            return receipt
 
     def rollback(self, in_flight: InFlight = "keep") -> Receipt:
         """Undo the last update. A server that did not take it with the rest leaves service until it has caught up."""
-        with self._turn():
-            serving = self._crew.serving()
-            if not any(instance.took_last for instance in serving):
+        members = self._members
+        with self.exclusive():
+            serving = members.that_are(*SERVING)
+            if members.took_last_update.isdisjoint(serving):
                 raise Conflict("There is nothing to roll back: no running server took the last update.", Kind.ROLLBACK)
-            if not self._history.can_go_back:
+            if not self._history.previous:
                 raise Conflict("There is nothing to roll back: a later update took the fleet's copy.", Kind.ROLLBACK)
-            self._crew.bench([instance for instance in serving if not instance.took_last])
-            self._record = self._history.rolled_back
-            self._crew.doubt()
-            return super().rollback(in_flight)
+            members.take_out_of_service(member for member in serving if member not in members.took_last_update)
+            members.expect_change()
+            receipt = super().rollback(in_flight)
+            self._history.record_rollback(receipt)
+            members.advance(receipt)
+            return receipt
 
     def sleep(self, tags: Sequence[str] | None = None, keep_weights: bool = False) -> str:
         """Give memory back. A server that starts meanwhile does the same, once it has the current version."""
-        with self._turn():
-            self._crew.doubt()
+        with self.exclusive():
+            self._members.expect_change()
             message = super().sleep(tags, keep_weights)
-            if WEIGHTS in set(parse_tags(tags)) - self._keeper.released:
-                self._keeper.keeps_weights = keep_weights
-            self._keeper.released.update(parse_tags(tags))
+            if WEIGHTS in set(parse_tags(tags)) - self._supervisor.released:
+                self._supervisor.keeps_weights = keep_weights
+            self._supervisor.released.update(parse_tags(tags))
             return message
 
     def wake(self, tags: Sequence[str] | None = None) -> str:
-        with self._turn():
-            self._keeper.released.difference_update(parse_tags(tags))
-            self._await_servers(self._crew.serving)
-            self._crew.doubt()
+        with self.exclusive():
+            self._supervisor.released.difference_update(parse_tags(tags))
+            self._supervisor.wait_for_enough(SERVING)
+            self._members.expect_change()
             return super().wake(tags)
 
     def close(self) -> None:
         """Wait for an update that is under way, then end the servers, and Ray too if a fleet started it."""
         atexit.unregister(self.close)
-        with self._turn():
-            self._crew.close()
+        with self.exclusive():
+            self._members.close()
         self._parts.close()
-
-    def _prepare(
-        self, request: Publish, rolling: Rolling | None, specs: Specs, stream: TensorStream
-    ) -> tuple[Update, NamedTensors]:
-        with self._updating(whole=request.role == "target" and not request.partial):
-            update, tensors = super()._prepare(request, rolling, specs, stream)
-        if (store := self.store) is not None and request.role == "target":
-            self._record = lambda receipt: self._history.stored(receipt, store)
-            return update, tensors
-        copies: dict[str, torch.Tensor] = {}
-        self._record = lambda receipt: self._history.published(receipt, copies, request.partial)
-        return update, self._history.copying(request.role, update.manifest, tensors, copies)
-
-    @contextlib.contextmanager
-    def _updating(self, whole: bool) -> Iterator[None]:
-        """A whole update also suits servers that are not in service yet. Any other suits only level ones."""
-        crew = self._crew
-        if whole:
-            self._await_servers(crew.instances)
-            self._guests = [instance for instance in crew.instances() if instance.step is None]
-        else:
-            self._keeper.admit()
-            crew.bench([instance for instance in crew.serving() if not instance.level])
-            self._await_servers(crew.serving)
-        crew.doubt()
-        try:
-            yield
-        finally:
-            self._guests = []
-
-    def _await_servers(self, usable: Callable[[], list[Instance]]) -> None:
-        """For servers that are being restarted. This thread has the turn, so it does the keeper's work."""
-        crew, needed, deadline = self._crew, self.min_servers or 1, time.monotonic() + self._timeout
-        while len(usable()) < needed:
-            if sum(not member.failed for member in crew.members) < needed or time.monotonic() > deadline:
-                raise ServerUnavailable(f"This call needs {needed} or more servers. {crew.describe()}")
-            with crew.changed:
-                crew.changed.wait(1.0)
-            if len(usable()) < needed:
-                self._keeper.admit()
-
-    def _roster(self) -> Roster:
-        roster = super()._roster()
-        roster.servers += [instance.server for instance in self._guests if instance.server not in roster.servers]
-        if len(roster.servers) > 1:
-            roster.patience = self._patience
-        return roster
-
-    def _note(self, receipt: Receipt) -> Receipt:
-        self._record(receipt)
-        self._crew.advance(receipt)
-        return super()._note(receipt)
-
-
-def _newest(store: str | None) -> Recipe:
-    if store is None or not (versions := Store(store).versions()):
-        return Recipe()
-    return Recipe(label=versions[-1].label, stored=(versions[-1].label, store))
 
 
 def _check_size(size: int) -> None:

@@ -1,90 +1,78 @@
-"""What a fleet serves, and how a server that starts later comes to serve the same."""
+"""What a fleet serves, kept in a form from which a server that starts later can get it."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-import torch
-
+from liveweights.core.hostcopy import HostCopy
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors
-from liveweights.protocol import Receipt, Role, Status
-from liveweights.trainer.publisher import Publisher
+from liveweights.protocol import Receipt, Role, Status, StoreSource
+from liveweights.store import Store
+from liveweights.trainer.catchup import Goal
 
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Recipe:
-    """A version: the checkpoint or a stored version, with `tensors` written over it."""
-
-    label: str | None = None
-    digest: str | None = None
-    stored: tuple[str, str] | None = None
-    """A label, and the store that has it."""
-    tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    partial: bool = True
-
-    @property
-    def needs_checkpoint(self) -> bool:
-        return self.partial and self.stored is None
-
-    def is_on(self, status: Status, role: Role) -> bool:
-        if self.label is None or role not in status.models:  # Nothing has been said of it.
-            return True
-        model = status.models[role]
-        # Quantized weights have no digest.
-        same_values = None in (self.digest, model.digest) or self.digest == model.digest
-        return model.version == self.label and same_values and status.weights != "damaged"
-
-    def send(self, publisher: Publisher, role: Role) -> list[Receipt]:
-        receipts = [publisher.pull(*self.stored)] if self.stored else []
-        if self.tensors:
-            receipts.append(publisher.publish(self.tensors, self.label, self.partial, role))
-        return receipts
+_CHECKPOINT = Goal(partial=True)
+"""No tensors, written over what a server starts on."""
 
 
 class History:
-    """As on a server: the version served, and the one before it until the next update starts to write."""
+    """Owns the version that the fleet serves in each role, and the one before it. It changes under the update lock.
 
-    def __init__(self, first: Recipe) -> None:
-        self.current: dict[Role, Recipe] = {"target": first, "draft": Recipe()}
-        self._before: dict[Role, Recipe] = {}
+    As on a server, the previous version lasts until the next update starts to write.
+    """
 
-    @property
-    def can_go_back(self) -> bool:
-        return bool(self._before)
+    def __init__(self, store: str | None) -> None:
+        self.store = store
+        self.current: dict[Role, Goal] = {"target": _CHECKPOINT, "draft": _CHECKPOINT}
+        self.previous: dict[Role, Goal] = {}
+        if store is not None and (versions := Store(store).versions()):
+            label = versions[-1].label
+            self.current["target"] = Goal(label=label, stored=StoreSource(url=store, version=label), partial=True)
 
-    def learn(self, status: Status) -> None:
-        """The first server to start says what the checkpoint is."""
+    def missing_from(self, status: Status) -> dict[Role, Goal]:
+        """The current versions that a server does not serve."""
+        return {role: goal for role, goal in self.current.items() if not _is_on(goal, status, role)}
+
+    def learn_checkpoint(self, status: Status) -> None:
+        """Until the first update, the fleet's version is whatever its first server started on."""
         if self.current["target"].label is None:
             digest = None if status.models["target"].dummy else status.digest
-            self.current["target"] = Recipe(label=status.version, digest=digest)
+            self.current["target"] = replace(_CHECKPOINT, label=status.version, digest=digest)
 
-    def copying(
-        self, role: Role, manifest: Manifest, tensors: NamedTensors, copies: dict[str, torch.Tensor]
-    ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Pass the tensors on, and leave their values in `copies`: on the host, in the served names and dtypes."""
-        # Fresh pages cost several times what the copy does, so those of the version before are used again.
-        spare, live = dict(self._before.pop(role, Recipe()).tensors), self.current[role].tensors
-        for name, tensor in tensors:
-            for part, values in manifest.split(name, tensor):
-                buffer = spare.pop(part, None)
-                if buffer is None or buffer is live.get(part):
-                    with torch.inference_mode(False):  # A later update may come from outside that mode.
-                        buffer = torch.empty(values.shape, dtype=manifest.specs[part].dtype, device="cpu")
-                copies[part] = buffer.copy_(values.detach())
-            if manifest.spec(name) is None and name not in manifest.ignored:
-                copies[name] = tensor.detach().to("cpu", copy=True)  # For a server that is not strict about names.
-            yield name, tensor
+    def copy_in_passing(self, role: Role, manifest: Manifest, tensors: NamedTensors) -> tuple[HostCopy, NamedTensors]:
+        """An empty copy, and the same tensors, which fill it as they are read, in the served names and dtypes."""
+        in_use = dict(self.current[role].tensors or ())
+        # The previous version's memory is overwritten, except what it shares with the current one.
+        spare = self.previous.get(role, _CHECKPOINT).tensors or ()
+        copy = HostCopy({name: memory for name, memory in spare if memory is not in_use.get(name)})
 
-    def published(self, receipt: Receipt, copies: Mapping[str, torch.Tensor], partial: bool) -> None:
-        base = self.current[receipt.role] if partial else Recipe(partial=False)
-        self._advance(receipt, replace(base, tensors={**base.tensors, **copies}))
+        def passing() -> NamedTensors:
+            self.previous.pop(role, None)
+            for name, tensor in tensors:
+                for part, values in manifest.split(name, tensor):
+                    copy.put(part, values, manifest.specs[part].dtype)
+                if manifest.spec(name) is None and name not in manifest.ignored:
+                    copy.put(name, tensor)  # For a server that is not strict about names.
+                yield name, tensor
 
-    def stored(self, receipt: Receipt, store: str) -> None:
-        self._advance(receipt, Recipe(stored=(str(receipt.version), store)))
+        return copy, passing()
 
-    def rolled_back(self, receipt: Receipt) -> None:
-        self._advance(receipt, self._before.get(receipt.role, Recipe()))
+    def record_copy(self, receipt: Receipt, copy: HostCopy, partial: bool) -> None:
+        base = self.current[receipt.role] if partial else Goal()
+        self._record(receipt, replace(base, tensors={**dict(base.tensors or ()), **copy}.items() or None))
 
-    def _advance(self, receipt: Receipt, recipe: Recipe) -> None:
-        self._before = {receipt.role: self.current[receipt.role]}
-        self.current[receipt.role] = replace(recipe, label=receipt.version, digest=receipt.digest)
+    def record_stored(self, receipt: Receipt, store: str) -> None:
+        self._record(receipt, Goal(stored=StoreSource(url=store, version=str(receipt.version)), partial=True))
+
+    def record_rollback(self, receipt: Receipt) -> None:
+        self._record(receipt, self.previous.get(receipt.role, _CHECKPOINT))
+
+    def _record(self, receipt: Receipt, goal: Goal) -> None:
+        self.previous = {receipt.role: self.current[receipt.role]}
+        self.current[receipt.role] = replace(goal, label=receipt.version, digest=receipt.digest)
+
+
+def _is_on(goal: Goal, status: Status, role: Role) -> bool:
+    if goal.label is None or role not in status.models:  # The fleet has no version for this role.
+        return True
+    model = status.models[role]
+    same_values = None in (goal.digest, model.digest) or goal.digest == model.digest  # Quantized weights have none.
+    return model.version == goal.label and same_values and status.weights != "damaged"

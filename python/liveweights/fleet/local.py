@@ -88,7 +88,7 @@ def local_ray(**options: Any) -> Iterator[None]:
 
 
 class _Connection:
-    """A process has one connection to Ray. If a fleet made it, the last fleet to close ends it."""
+    """Owns this process's connection to Ray if a fleet made it, and ends it with the last fleet. For any thread."""
 
     def __init__(self) -> None:
         self._lock, self._users, self._ours = threading.Lock(), 0, contextlib.ExitStack()

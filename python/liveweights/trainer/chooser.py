@@ -7,7 +7,10 @@ _FIRST_RUN_PENALTY = 4.0
 
 
 class Chooser:
-    """The better of two timings counts, since the first of each kind pays for fresh pages and for compiling."""
+    """Owns the times of a publisher's last two deltas and last two whole updates, on the sending thread.
+
+    The faster of each two counts, since the first of a kind also pays for fresh pages and for compiling.
+    """
 
     def __init__(self) -> None:
         self._deltas: deque[float] = deque(maxlen=2)
@@ -18,7 +21,7 @@ class Chooser:
     def wants_delta(self) -> bool:
         if len(self._deltas) < 2 or not self._wholes:
             return True
-        # Only a close race is worth a second whole update, which on a slow link is dear.
+        # A whole update is costly on a slow link, so a second one is timed only if it might win.
         margin = _FIRST_RUN_PENALTY if len(self._wholes) < 2 else 1.0
         return margin * min(self._deltas) <= min(self._wholes)
 

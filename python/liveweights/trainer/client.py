@@ -1,17 +1,29 @@
-"""One server, over HTTP."""
+"""Calls to servers over HTTP: to one, and to many at once. It imports no torch."""
 
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import httpx
 import msgspec
 
-from liveweights.errors import Kind, ServerUnavailable, UpdateRefused, from_status
-from liveweights.protocol import Failure
+from liveweights.errors import Conflict, Kind, LiveWeightsError, ServerUnavailable, UpdateRefused, from_status
+from liveweights.protocol import Failure, Receipt, Status
+from liveweights.transport.threads import spawn
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_CONNECT_SECONDS = 10.0
+H = TypeVar("H", bound=Hashable)
+
+STREAM_BROKE = (Kind.SENDER, Kind.GROUP)
+"""The kinds of error that a healthy server gives when another one breaks the stream that they share."""
 # httpx would hold back all but 100 requests, and SGLang closes a connection that has been idle for 5 seconds.
 LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2.0)
+_CONNECT_SECONDS = 10.0
+_FAILURES_SHOWN = 4
 
 
 def deadlines(seconds: float) -> httpx.Timeout:
@@ -19,6 +31,8 @@ def deadlines(seconds: float) -> httpx.Timeout:
 
 
 class Server:
+    """Owns the HTTP connections to one server. Any thread may call it."""
+
     def __init__(
         self, url: str, api_key: str | None = None, timeout: float = 600.0, transport: httpx.BaseTransport | None = None
     ) -> None:
@@ -70,3 +84,117 @@ class Server:
 
     def close(self) -> None:
         self._http.close()
+
+
+Targets = Mapping[Server, Status]
+"""Servers, each with the status that it last gave."""
+
+
+def attempt(work: Callable[..., T], *arguments: Any) -> T | LiveWeightsError:
+    try:
+        return work(*arguments)
+    except LiveWeightsError as error:
+        return error
+
+
+def on_each(servers: Iterable[Server], work: Callable[[Server], T]) -> dict[Server, T | LiveWeightsError]:
+    """Run `work` for all servers at once. The last runs on this thread, so that a lone server needs no other."""
+    servers = list(servers)
+    others = {server: spawn(attempt, work, server) for server in servers[:-1]}
+    last = {server: attempt(work, server) for server in servers[-1:]}
+    return {server: call.result() for server, call in others.items()} | last
+
+
+def poll(servers: Iterable[Server], timeout: float) -> dict[Server, Status | LiveWeightsError]:
+    return on_each(servers, lambda server: server.call("/weight_status", {}, Status, timeout))
+
+
+def commonest(values: Iterable[H]) -> H | None:
+    """The first one wins a tie."""
+    return next((value for value, _ in Counter(values).most_common(1)), None)
+
+
+def off_version(served: Status | Receipt, note: str = "") -> Conflict:
+    """The error for a server that does not serve what the others do."""
+    if isinstance(served, Status) and served.unwritten_count:
+        return Conflict(str(served.unavailable))
+    return Conflict(f'It serves version "{served.version}" with the digest {served.digest}, unlike the rest.{note}')
+
+
+@dataclass(kw_only=True)
+class Quorum:
+    """The servers that take part in one call of a publisher, and why some have dropped out of it.
+
+    The call goes on while `needed` of them are left. Only the thread that makes the call changes this.
+    """
+
+    servers: list[Server]
+    needed: int
+    timeout: float
+    patience: float
+    """How long one server may hold up the others. A lone server has the whole `timeout`."""
+    failed: dict[Server, LiveWeightsError] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if len(self.servers) < 2:
+            self.patience = self.timeout
+
+    @property
+    def spare(self) -> int:
+        """How many more may fail."""
+        return len(self.servers) - len(self.failed) - self.needed
+
+    @property
+    def reasons(self) -> dict[str, str]:
+        return {server.url: str(error) for server, error in self.failed.items()}
+
+    def statuses(self, servers: Iterable[Server] | None = None) -> dict[Server, Status]:
+        """Of these servers, or of all that have not failed."""
+        servers = [server for server in self.servers if server not in self.failed] if servers is None else servers
+        return self.successes(poll(servers, self.patience))
+
+    def ask(self, servers: Iterable[Server], path: str, body: Any, reply: type[T]) -> dict[Server, T]:
+        return self.successes(on_each(servers, lambda server: server.call(path, body, reply)))
+
+    def successes(self, answers: Mapping[Server, T | LiveWeightsError]) -> dict[Server, T]:
+        """Move the errors to `failed`, and return the other answers."""
+        self.failed.update((s, answer) for s, answer in answers.items() if isinstance(answer, LiveWeightsError))
+        return {s: answer for s, answer in answers.items() if not isinstance(answer, LiveWeightsError)}
+
+    def require(self, note: str = "") -> None:
+        """Raise if too few servers are left."""
+        if self.spare < 0:
+            raise self.error(note)
+
+    def warn(self) -> None:
+        if self.failed:
+            logger.warning("%s", self.error("The rest went on."))
+
+    def error(self, note: str = "") -> LiveWeightsError:
+        """One error that names the servers at fault, with the class and kind of the first."""
+        if not self.failed:
+            return ServerUnavailable(f"This call needs {self.needed} or more servers, and has {len(self.servers)}.")
+        causes = {s: error for s, error in self.failed.items() if error.kind not in STREAM_BROKE} or self.failed
+        first = next(iter(causes.values()))
+        if len(self.servers) == 1:
+            return first
+        lines = [str(error) if s.url in str(error) else f"{s.url}: {error}" for s, error in causes.items()]
+        more = [f"And {len(lines) - _FAILURES_SHOWN} more."] if len(lines) > _FAILURES_SHOWN else []
+        head = f"{len(causes)} of {len(self.servers)} servers failed. {note}".strip()
+        return type(first)("\n".join([head, *lines[:_FAILURES_SHOWN], *more]), first.kind)
+
+    def receipt(self, receipts: Mapping[Server, Receipt]) -> Receipt:
+        """One receipt for what most servers now serve. Its `failed` lists the others."""
+        if not (usual := commonest((receipt.version, receipt.digest) for receipt in receipts.values())):
+            raise self.error()
+        version, digest = usual
+        for server, receipt in receipts.items():
+            if receipt.version != version or (digest and receipt.digest not in (digest, None)):
+                self.failed[server] = off_version(receipt)
+        self.warn()
+        return msgspec.structs.replace(
+            next(receipt for server, receipt in receipts.items() if server not in self.failed),
+            staging_seconds=max(receipt.staging_seconds for receipt in receipts.values()),
+            pause_seconds=max(receipt.pause_seconds for receipt in receipts.values()),
+            failed=self.reasons,
+        )

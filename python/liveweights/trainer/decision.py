@@ -1,19 +1,23 @@
-"""The second phase of an update to a fleet: commit on the servers that voted, at once or a few at a time, or abort."""
+"""The two phases of an update. Each server stages it and votes; then all are told to commit, or all to abort."""
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Self
 
+import msgspec
+
 from liveweights import protocol
-from liveweights.errors import Conflict, Kind, ServerUnavailable, UpdateRefused, some
-from liveweights.protocol import Done, Publish, Receipt
-from liveweights.trainer.client import Server
-from liveweights.trainer.roster import Roster, Targets, commonest, each
+from liveweights.errors import Conflict, Kind, LiveWeightsError, ServerUnavailable, UpdateRefused, some
+from liveweights.protocol import Abort, Done, PublishOptions, Receipt, RingSource, Status, StreamSource
+from liveweights.trainer.client import STREAM_BROKE, Quorum, Server, Targets, commonest, on_each
 from liveweights.transport.threads import spawn
 
-_REFRESHES = 4
-"""In each span of `patience`."""
+RETRYABLE = (Kind.BASE, Kind.DIGEST, *STREAM_BROKE)
+"""The kinds of refusal after which a server may still take the whole weights."""
+STREAM_SECONDS = 86400.0
+"""The timeout of a request that lasts as long as the stream. The stream's steps have deadlines of their own."""
 
 
 @dataclass(frozen=True)
@@ -31,93 +35,161 @@ class Rolling:
             raise UpdateRefused(f"batch: expected a whole number of servers, 1 or more, got {self.batch!r}.")
 
 
-class Decision:
-    """Spans a transaction. It keeps the votes from expiring, and aborts wherever no commit was asked for."""
+class Votes:
+    """Phase one. Owns the /publish_weights requests that stay open while the servers read one stream.
 
-    def __init__(self, roster: Roster, targets: Targets, request: Publish) -> None:
-        self._roster, self._request = roster, request
-        self._transaction = str(request.transaction)
-        self._open = list(targets)
-        self._voters: set[Server] = set()
-        self._is_decided = False
+    Each request waits on a thread of its own for its answer: a vote, which is a `Receipt`, or an error.
+    """
+
+    def __init__(self, quorum: Quorum, targets: Targets, options: PublishOptions) -> None:
+        self.quorum, self._targets, self._options = quorum, targets, options
+        self._answers: dict[Server, Future[Receipt | LiveWeightsError]] = {server: Future() for server in targets}
+        self._asked: list[Server] = []
+        self._cancelling: dict[Server, Future[None]] = {}
+        self._spare, self._unanswered = quorum.spare, len(targets)
+        self._lock = threading.RLock()
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether sending more is useless: too many servers have failed, or none is reading."""
+        return self._spare < 0 or not self._unanswered
+
+    def request(self, servers: Iterable[Server], source: RingSource | StreamSource) -> Callable[[], int]:
+        """Tell the servers to read from `source`. Returns a count of their ranks, which falls as servers refuse."""
+        body = protocol.Publish(source=source, **msgspec.structs.asdict(self._options))
+        calls = {server: spawn(self._publish, server, body) for server in servers}
+        self._asked += calls
+        return lambda: sum(self._targets[server].ranks for server, call in calls.items() if not call.done())
+
+    def answer(self, server: Server, answer: Receipt | LiveWeightsError) -> None:
+        with self._lock:
+            if not self._answers[server].done():
+                self._spare -= isinstance(answer, LiveWeightsError) and answer.kind not in RETRYABLE
+                self._unanswered -= 1
+                self._answers[server].set_result(answer)
+
+    def cancel(self, servers: Iterable[Server]) -> None:
+        """Abort on servers whose stream has broken. If a frozen server broke it, they would go on waiting."""
+        with self._lock:
+            for server in servers:
+                # A server that commits without being told must say itself whether it did.
+                if not self._answers[server].done() and not self._options.commit:
+                    self._cancelling[server] = spawn(self._cancel, server)
+
+    def collect(self) -> dict[Server, Receipt | LiveWeightsError]:
+        """Wait for the answers, once the stream has ended. After the first, the others have `patience`."""
+        wait(self._cancelling.values())
+        asked, waited = [self._answers[server] for server in self._asked], self.quorum.timeout
+        if asked and wait(asked, waited, FIRST_COMPLETED).done:
+            wait(asked, waited := self.quorum.patience)
+        late = f"did not answer in {waited:g} seconds after the update was sent."
+        return {
+            server: answer.result() if answer.done() else ServerUnavailable(f"{server.url} {late}", Kind.TIMEOUT)
+            for server, answer in self._answers.items()
+        }
+
+    def _publish(self, server: Server, body: protocol.Publish) -> None:
+        answer: Receipt | LiveWeightsError
+        try:
+            answer = server.call("/publish_weights", body, Receipt, STREAM_SECONDS)
+        except Exception as error:  # Without an answer, the stream would wait for this server.
+            answer = error if isinstance(error, LiveWeightsError) else ServerUnavailable(f"{server.url}: {error!r}")
+        with self._lock:
+            if server not in self._cancelling:
+                self.answer(server, answer)
+
+    def _cancel(self, server: Server) -> None:
+        try:
+            # An abort may have to wait for the stream's own timeout, so a status finds a frozen server sooner.
+            server.call("/weight_status", {}, Status, self.quorum.patience)
+            server.call("/abort_weight_update", Abort(self._options.transaction), Done, 2 * self.quorum.patience)
+            self.answer(server, ServerUnavailable(f"The stream to {server.url} broke.", Kind.SENDER))
+        except LiveWeightsError as error:
+            self.answer(server, error)
+
+
+class Decision:
+    """Phase two. Owns one transaction on all its servers, for the length of a `with` block on the sending thread.
+
+    Meanwhile another thread keeps the votes from expiring. The end of the block aborts wherever no commit is owed.
+    """
+
+    def __init__(self, quorum: Quorum, targets: Targets, options: PublishOptions) -> None:
+        self._quorum, self._targets, self._options = quorum, targets, options
+        self._transaction = str(options.transaction)
+        self._must_commit: set[Server] = set()
         self._ended = threading.Event()
 
     def __enter__(self) -> Self:
-        spawn(self._keep_alive)
+        spawn(self._extend_votes)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._ended.set()
-        # A decision stands even if a voter has not heard it: `level` or the next update carries it out.
-        self._abort([server for server in self._open if not (self._is_decided and server in self._voters)])
+        # A commit is owed even to a voter that has not heard of it: `level` or the next update delivers it.
+        undecided = [server for server in self._targets if server not in self._must_commit]
+        for server in undecided:
+            if server in self._quorum.failed:  # It may be frozen, so it is told but not waited for.
+                spawn(self._abort, server)
+        on_each((server for server in undecided if server not in self._quorum.failed), self._abort)
 
-    def agree(self, votes: Mapping[Server, Receipt], digest: str | None = None) -> dict[Server, Receipt]:
-        """The votes for the values that most servers staged, or for `digest`. One label never names two."""
+    def agreeing(self, votes: Mapping[Server, Receipt], digest: str | None = None) -> list[Server]:
+        """The servers that staged `digest`, or else what most did. The others fail: a label never names two models."""
         digest = digest or commonest(vote.digest for vote in votes.values() if vote.digest)
-        why = "It would serve other values than the fleet: the digest {}, and not {}."
-        hint = " A partial update cannot level it." if self._request.partial else ""
-        return self._roster.sift(
-            {
-                server: vote
-                if vote.digest in (digest, None)
-                else Conflict(why.format(vote.digest, digest) + hint, Kind.DIGEST)
-                for server, vote in votes.items()
-            }
-        )
+        hint = " A partial update cannot bring it up to date." if self._options.partial else ""
+        for server, vote in votes.items():
+            if vote.digest not in (digest, None):
+                message = f"It would serve other values than the fleet: the digest {vote.digest}, and not {digest}."
+                self._quorum.failed[server] = Conflict(message + hint, Kind.DIGEST)
+        return [server for server, vote in votes.items() if vote.digest in (digest, None)]
 
-    def commit(self, voters: Iterable[Server], rolling: Rolling | None = None) -> dict[Server, Receipt]:
-        """The servers that miss it are noted in the roster."""
+    def commit(self, voters: list[Server], rolling: Rolling | None = None) -> dict[Server, Receipt]:
+        """Returns the receipts of those that committed. The others have failed in the quorum."""
         waiting, receipts = list(voters), dict[Server, Receipt]()
         batch, check = (rolling.batch, rolling.check) if rolling else (len(waiting), None)
-        self._voters, self._is_decided = set(waiting), check is None
+        if check is None:
+            self._must_commit = set(voters)
         while waiting:
-            committed = self._roster.sift(each(waiting[:batch], self._commit))
-            # Where the whole batch has died and can be spared, the next takes its place.
-            if check and not self._is_decided and (committed or self._roster.spare < 0):
-                self._try_out(list(committed), check)
-                self._is_decided = True
+            committed = self._quorum.successes(on_each(waiting[:batch], self._commit))
+            # If the whole first batch has died and can be spared, the next one is checked in its place.
+            if check and not self._must_commit and (committed or self._quorum.spare < 0):
+                self._check_or_roll_back(list(committed), check)
+                self._must_commit = set(voters)
             receipts |= committed
             del waiting[:batch]
         return receipts
 
     def _commit(self, server: Server) -> Receipt:
-        timeout = self._roster.timeout if self._request.in_flight == "drain" else self._roster.patience
+        timeout = self._quorum.timeout if self._options.in_flight == "drain" else self._quorum.patience
         request = protocol.Commit(self._transaction)
         try:
             return server.call("/commit_weight_update", request, Receipt, timeout)
         except ServerUnavailable as error:
             if error.kind == Kind.TIMEOUT:
                 raise
-            # Only the connection may have failed, and a commit can be repeated.
+            # Perhaps only the connection failed, and a commit is safe to repeat.
             return server.call("/commit_weight_update", request, Receipt, timeout)
 
-    def _try_out(self, servers: list[Server], check: Callable[[list[str]], bool]) -> None:
-        urls, roster = [server.url for server in servers], self._roster
+    def _check_or_roll_back(self, canaries: list[Server], check: Callable[[list[str]], bool]) -> None:
+        urls, quorum = [server.url for server in canaries], self._quorum
         try:
-            if not servers or roster.spare < 0:
-                raise roster.blame("The rolling commit stopped at its first batch.")
+            if not canaries or quorum.spare < 0:
+                raise quorum.error("The rolling commit stopped at its first batch.")
             if not check(urls):
-                raise UpdateRefused(f'Version "{self._request.version}" failed its check on {some(urls)}.', Kind.CHECK)
+                raise UpdateRefused(f'Version "{self._options.version}" failed its check on {some(urls)}.', Kind.CHECK)
         except BaseException as error:
-            undone = roster.ask(servers, "/rollback_weights", protocol.Rollback(self._request.in_flight), Receipt)
-            for server in servers:
+            undone = quorum.ask(canaries, "/rollback_weights", protocol.Rollback(self._options.in_flight), Receipt)
+            for server in canaries:
                 if server not in undone:
-                    error.add_note(f"{server.url} was not rolled back: {roster.failed[server]}")
+                    error.add_note(f"{server.url} was not rolled back: {quorum.failed[server]}")
             raise
 
-    def _abort(self, servers: list[Server]) -> None:
-        def abort(server: Server) -> None:
-            server.call("/abort_weight_update", protocol.Abort(self._transaction), Done, self._roster.patience)
+    def _abort(self, server: Server) -> None:
+        server.call("/abort_weight_update", Abort(self._transaction), Done, self._quorum.patience)
 
-        # One that has failed may be frozen. It is told all the same, but not waited for.
-        for server in servers:
-            if server in self._roster.failed:
-                spawn(abort, server)
-        each([server for server in servers if server not in self._roster.failed], abort)
-
-    def _keep_alive(self) -> None:
-        request, patience = protocol.Commit(self._transaction), self._roster.patience
-        while not self._ended.wait(patience / _REFRESHES):
-            for server in self._open:
-                if server not in self._roster.failed:
+    def _extend_votes(self) -> None:
+        request, patience = protocol.Commit(self._transaction), self._quorum.patience
+        while not self._ended.wait(patience / 4):
+            for server in self._targets:
+                if server not in self._quorum.failed:
                     spawn(server.call, "/extend_weight_update", request, Done, patience)

@@ -1,47 +1,56 @@
 """`Publisher`: the trainer's handle on one server or on many."""
 
 import contextlib
+import logging
 import os
 import socket
 import threading
-import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar, get_args
+from typing import Any, Protocol, Self, TypeVar, get_args
 
-import msgspec
+import torch
 
 from liveweights import protocol
+from liveweights.core.hostcopy import HostCopy
 from liveweights.core.manifest import Manifest
-from liveweights.core.tensors import NamedTensors, Spec
+from liveweights.core.tensors import NamedTensors
 from liveweights.errors import LiveWeightsError, UpdateRefused
 from liveweights.gather import JointCall, TensorStream, Weights, gather, gather_jointly
-from liveweights.protocol import Done, InFlight, Publish, Receipt, Role, Status
-from liveweights.trainer import recovery
-from liveweights.trainer.background import Background
+from liveweights.protocol import Done, InFlight, PublishOptions, Receipt, Role, Status
+from liveweights.trainer import audit, recovery
+from liveweights.trainer.audit import Leveling
 from liveweights.trainer.channels import Transport
-from liveweights.trainer.client import Server
+from liveweights.trainer.client import Quorum, Server, poll
 from liveweights.trainer.decision import Rolling
-from liveweights.trainer.leveling import Leveler, Leveling, roll_back
-from liveweights.trainer.manifests import Manifests, Progress, admit, differing, may_use_aliases, reported
-from liveweights.trainer.recovery import prevailing
-from liveweights.trainer.roster import Roster, poll
-from liveweights.trainer.sender import Sender
-from liveweights.trainer.update import Update, summary, warn_of_failures
+from liveweights.trainer.sender import Publication, Sender, Specs
 
-__all__ = ["Progress", "Publisher", "Transport"]
+__all__ = ["Progress", "Publisher", "ServerPool", "Transport"]
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Specs = dict[str, Spec] | None
+Progress = Callable[[int], None]
 Rename = Callable[[str], str] | None
 Keep = Callable[[str], bool] | None
 
+_OWNER_PREFIX = "the publisher"
 _PATIENCE_SECONDS = 60.0
 
 
+class ServerPool(Protocol):
+    """Whatever starts and replaces a publisher's servers, such as a Ray fleet. It is called under the update lock."""
+
+    def before_update(self, is_whole: bool) -> list[Server]:
+        """The servers that are to take a publish or a pull. It `is_whole` if it replaces all of the target model."""
+
+    def send(self, update: Publication, send: Callable[[Publication], Receipt]) -> Receipt:
+        """Call `send`, and remember the update for the servers that start later."""
+
+
 class Publisher:
-    """Sends weights to running servers. Calls from several threads take turns.
+    """Sends weights to running servers, from the trainer's process. Calls from several threads run one at a time.
 
     `servers` may change between calls. A call goes on without those that fail, as long as `min_servers` are left; by
     default it needs them all. `timeout` bounds each wait, and `patience` how long one server may hold up the others.
@@ -73,10 +82,13 @@ class Publisher:
         self.min_servers = min_servers
         self.last: Receipt | None = None
         """The target's last update, rollback or pull, on the rank that sent it."""
-        self._timeout, self._patience, self._id = timeout, patience, uuid.uuid4().hex[:12]
-        self._owner = f"{recovery.OWNER} {self._id} in process {os.getpid()} on {socket.gethostname()}"
-        self._sender, self._manifests, self._background = Sender(transport, delta), Manifests(), Background()
-        self._lock = threading.RLock()
+        self.pool: ServerPool | None = None
+        self.timeout, self.patience, self._id = timeout, patience, uuid.uuid4().hex[:12]
+        self.owner = f"{_OWNER_PREFIX} {self._id} in process {os.getpid()} on {socket.gethostname()}"
+        """How a server names this publisher while it holds a transaction."""
+        self._sender, self._lock = Sender(transport, delta), threading.RLock()
+        self._async_copy = HostCopy()
+        self._async_thread: threading.Thread | None = None
 
     def publish(
         self,
@@ -96,13 +108,19 @@ class Publisher:
         Without a `version`, the label is made up. `progress` gets the size of each tensor once it is sent.
         """
 
-        def send(specs: Specs, stream: TensorStream) -> Receipt:
-            request = self._request(version, partial, role, in_flight, rolling)
-            update, tensors = self._prepare(request, rolling, specs, stream)
-            return self._note(update.run(reported(tensors, progress) if progress else tensors))
+        def reported(tensors: NamedTensors, progress: Progress) -> NamedTensors:
+            for name, tensor in tensors:
+                yield name, tensor
+                progress(tensor.nbytes)
 
-        with self._turn():
-            return gather(weights, send, rename=rename, keep=keep, timeout=self._timeout)
+        def send(specs: Specs, stream: TensorStream) -> Receipt:
+            update = self._prepare(specs, stream, rolling, version, role=role, partial=partial, in_flight=in_flight)
+            if progress:
+                update.tensors = reported(update.tensors, progress)
+            return self._send(update)
+
+        with self.exclusive():
+            return gather(weights, send, rename=rename, keep=keep, timeout=self.timeout)
 
     def publish_async(
         self,
@@ -117,34 +135,44 @@ class Publisher:
         rolling: Rolling | None = None,
     ) -> Future[Receipt]:
         """Like `publish`, but returns once the weights are checked and copied, so that the trainer may change them."""
-        captured: list[tuple[Update, NamedTensors]] = []
+        copied: list[Publication] = []
+        future: Future[Receipt] = Future()
+        future.set_running_or_notify_cancel()
 
-        def capture(specs: Specs, stream: TensorStream) -> str:
-            request = self._request(version, partial, role, in_flight, rolling)
-            update, tensors = self._prepare(request, rolling, specs, stream)
-            captured.append((update, self._background.capture(update.manifest, tensors)))
+        def copy(specs: Specs, stream: TensorStream) -> str:
+            update = self._prepare(specs, stream, rolling, version, role=role, partial=partial, in_flight=in_flight)
+            update.tensors = self._async_copy.put_all(update.tensors, update.manifest)
+            copied.append(update)
             return self._id
 
         def send() -> Receipt:
-            update, tensors = captured[0]
-            return self._note(update.run(tensors))
+            return self._send(copied[0])
 
-        with self._turn():
-            sender, jointly = gather_jointly(weights, capture, rename=rename, keep=keep, timeout=self._timeout)
-            return self._background.start(send, JointCall(self._timeout, channel=sender) if jointly else None)
+        def run(ranks: JointCall | None, device: int) -> None:
+            try:
+                with torch.cuda.device(device):
+                    future.set_result(ranks.run_on_rank_0(send) if ranks else send())
+            except BaseException as error:
+                # A training loop that never looks at the future must still hear that its servers are stale.
+                logger.error("An update failed in the background: %s", error)
+                future.set_exception(error)
+
+        with self.exclusive():
+            sender, jointly = gather_jointly(weights, copy, rename=rename, keep=keep, timeout=self.timeout)
+            ranks = JointCall(self.timeout, channel=sender) if jointly else None
+            device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+            self._async_thread = threading.Thread(target=run, args=(ranks, device), name="liveweights-publish")
+            self._async_thread.start()
+        return future
 
     def verify(self, weights: Weights, role: Role = "target", *, rename: Rename = None, keep: Keep = None) -> list[str]:
         """The names whose values in serving memory differ from these, on any rank of any server."""
 
         def compare(specs: Specs, stream: TensorStream) -> list[str]:
-            roster = self._roster()
-            manifest, targets = self._manifests.shared_by(roster, roster.statuses(), role)
-            names = differing(roster, targets, role, manifest, admit(manifest, specs, stream, partial=True))
-            warn_of_failures(roster)
-            return names
+            return audit.verify(self._sender, self._quorum(), role, specs, stream)
 
-        with self._turn():
-            return gather(weights, compare, rename=rename, keep=keep, timeout=self._timeout)
+        with self.exclusive():
+            return gather(weights, compare, rename=rename, keep=keep, timeout=self.timeout)
 
     def level(
         self,
@@ -155,38 +183,37 @@ class Publisher:
         rename: Rename = None,
         keep: Keep = None,
     ) -> Leveling:
-        """End what publishers left open, and bring the stragglers to the fleet's version. No other may be at work.
+        """End what publishers left open, and bring servers that are behind to the fleet's version.
 
         They get it from `weights`, from `store` or from this publisher's own copy. Those that cannot are reported.
+        No other publisher may be at work, since its transaction would be ended too.
         """
 
-        def start() -> Leveler:
-            request = self._request(None, False, "target", in_flight, None)
-            return Leveler(self._sender, self._manifests, self._roster(), request, self.last)
+        def run(*gathered: Any) -> Leveling:
+            options, quorum = protocol.checked(PublishOptions, in_flight=in_flight, owner=self.owner), self._quorum()
+            found = recovery.recover(quorum, quorum.statuses(), lambda of: of.startswith(_OWNER_PREFIX), self.last)
+            return audit.level(self._sender, quorum, found, options, self.last, gathered or store)
 
-        with self._turn():
-            if weights is None:
-                return start().from_store(store) if store else start().from_copy()
-            return gather(
-                weights, lambda *got: start().from_weights(*got), rename=rename, keep=keep, timeout=self._timeout
-            )
+        with self.exclusive():
+            return run() if weights is None else gather(weights, run, rename=rename, keep=keep, timeout=self.timeout)
 
     def rollback(self, in_flight: InFlight = "keep") -> Receipt:
         """Undo the last update, on the servers that took it."""
         request = protocol.checked(protocol.Rollback, in_flight=in_flight)
-        with self._turn():
-            roster = self._roster()
-            self._sender.forget()
-            if len(roster.servers) == 1:
-                return self._note(summary(roster, roster.ask(roster.servers, "/rollback_weights", request, Receipt)))
-            targets = recovery.settle(roster, self._owner.__eq__, self.last).targets
-            return self._note(roll_back(roster, targets, self.last, request))
+        with self.exclusive():
+            quorum = self._quorum()
+            self._sender.copies.clear()
+            if len(quorum.servers) == 1:
+                return self._noted(quorum.receipt(quorum.ask(quorum.servers, "/rollback_weights", request, Receipt)))
+            targets = recovery.recover(quorum, quorum.statuses(), self.owner.__eq__, self.last).targets
+            return self._noted(recovery.roll_back(quorum, targets, self.last, request))
 
     def pull(self, version: str | None = None, store: str | None = None, in_flight: InFlight = "keep") -> Receipt:
         """Have the servers load a version from a store: by default the newest of the one that they follow."""
         request = protocol.checked(protocol.Pull, version=version, store=store, in_flight=in_flight)
-        with self._turn():
-            return self._note(summary(*self._everywhere("/pull_weight_version", request, Receipt)))
+        with self.exclusive():
+            quorum = self._quorum(self.pool.before_update(True) if self.pool else None)
+            return self._noted(quorum.receipt(_ask_all(quorum, "/pull_weight_version", request, Receipt)))
 
     def sleep(self, tags: Sequence[str] | None = None, keep_weights: bool = False) -> str:
         """Give memory back. Unless the weights are kept, `wake` must be followed by a `publish`."""
@@ -197,25 +224,38 @@ class Publisher:
 
     def statuses(self) -> dict[str, Status | LiveWeightsError]:
         """By URL, each server's status, or why there is none. It does not wait for an update that is under way."""
-        return {server.url: status for server, status in poll(self.servers, self._patience).items()}
+        return {server.url: status for server, status in poll(self.servers, self.patience).items()}
 
     def status(self) -> Status:
-        """That of a server on the fleet's version."""
-        roster = self._roster()
-        statuses = list(roster.statuses().values())
-        roster.require()
-        return next(filter(prevailing(statuses, self.last).is_on, statuses), statuses[0])
+        """The status of a server that is on the fleet's version."""
+        quorum = self._quorum()
+        statuses = list(quorum.statuses().values())
+        quorum.require()
+        return next(filter(recovery.fleet_version(statuses, self.last).is_on, statuses), statuses[0])
 
     def manifest(self, role: Role = "target") -> Manifest:
         """The names, shapes and dtypes that the servers take."""
-        roster = self._roster()
-        return self._manifests.shared_by(roster, roster.statuses(), role)[0]
+        quorum = self._quorum()
+        return self._sender.manifest(quorum, quorum.statuses(), role)[0]
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Hold the update lock: wait for an update that is under way, and keep other threads from starting one."""
+        # A rolling commit's check may use the publisher from the thread of `publish_async`, for which others wait.
+        if self._async_thread is threading.current_thread():
+            yield
+            return
+        with self._lock:
+            if self._async_thread:
+                self._async_thread.join()
+            yield
 
     def close(self) -> None:
         """Waits for an update that is under way."""
-        with self._turn():
-            self._background.close()
-            self._sender.close()
+        with self.exclusive():
+            self._async_copy = HostCopy()
+            self._sender.copies.clear()
+            self._sender.channels.close()
             for server in self.servers:
                 server.close()
 
@@ -225,75 +265,39 @@ class Publisher:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """An update in the background is part of the turn of the call that started it, so it takes no other."""
-        if self._background.is_this_thread:
-            yield
-            return
-        with self._lock:
-            self._background.wait()
-            yield
-
-    def _roster(self) -> Roster:
-        servers = list(self.servers)
-        patience = self._patience if len(servers) > 1 else self._timeout
-        needed = self.min_servers or max(len(servers), 1)
-        return Roster(servers=servers, needed=needed, timeout=self._timeout, patience=patience)
-
-    def _request(
-        self, version: str | int | None, partial: bool, role: Role, in_flight: InFlight, rolling: Rolling | None
-    ) -> Publish:
-        transaction = uuid.uuid4().hex + (f"{recovery.TRIED_ON}{rolling.batch}" if rolling and rolling.check else "")
-        return protocol.checked(
-            Publish,
-            source={"type": "disk", "path": "."},  # Each channel puts in its own.
-            version=transaction[:12] if version is None else str(version),
-            role=role,
-            partial=partial,
-            in_flight=in_flight,
-            transaction=transaction,
-            owner=self._owner,
-        )
+    def _quorum(self, servers: list[Server] | None = None) -> Quorum:
+        servers = list(self.servers) if servers is None else servers
+        needed = self.min_servers or max(len(self.servers), 1)
+        return Quorum(servers=servers, needed=needed, timeout=self.timeout, patience=self.patience)
 
     def _prepare(
-        self, request: Publish, rolling: Rolling | None, specs: Specs, stream: TensorStream
-    ) -> tuple[Update, NamedTensors]:
-        """Whatever can be refused before any bytes move."""
-        started, roster = time.perf_counter(), self._roster()
-        # A server that froze in an earlier update of this publisher's may have come back, and still hold it.
-        targets = recovery.settle(roster, self._owner.__eq__, self.last).targets
-        manifest, targets = self._manifests.shared_by(roster, targets, request.role)
-        status = next(iter(targets.values()))
-        note = status.unavailable or f'Version "{status.version}" is still being served.'
-        tensors = admit(manifest, specs, stream, partial=request.partial, note=note)
-        update = Update(
-            sender=self._sender,
-            roster=roster,
-            targets=targets,
-            request=msgspec.structs.replace(request, aliases=may_use_aliases(manifest, specs, stream)),
-            manifest=manifest,
-            rolling=rolling,
-            started=started,
-        )
-        return update, tensors
+        self, specs: Specs, stream: TensorStream, rolling: Rolling | None, version: str | int | None, **fields: Any
+    ) -> Publication:
+        transaction = uuid.uuid4().hex
+        label = transaction[:12] if version is None else str(version)
+        options = protocol.checked(PublishOptions, version=label, transaction=transaction, owner=self.owner, **fields)
+        servers = self.pool.before_update(options.role == "target" and not options.partial) if self.pool else None
+        return self._sender.prepare(self._quorum(servers), options, rolling, specs, stream, self.last)
 
-    def _everywhere(self, path: str, body: Any, reply: type[T]) -> tuple[Roster, dict[Server, T]]:
-        roster = self._roster()
-        # Nothing is begun that is known to fail, and a frozen server costs the short wait for its status.
-        servers = list(roster.statuses()) if len(roster.servers) > 1 else roster.servers
-        roster.require("Nothing was done.")
-        answers = roster.ask(servers, path, body, reply)
-        roster.require("The rest have done it.")
-        return roster, answers
+    def _send(self, update: Publication) -> Receipt:
+        return self._noted(self.pool.send(update, self._sender.send) if self.pool else self._sender.send(update))
 
     def _tell(self, path: str, body: Any) -> str:
-        with self._turn():
-            roster, answers = self._everywhere(path, body, Done)
-        warn_of_failures(roster)
+        with self.exclusive():
+            answers = _ask_all(quorum := self._quorum(), path, body, Done)
+        quorum.warn()
         return "\n".join(dict.fromkeys(answer.message for answer in answers.values()))
 
-    def _note(self, receipt: Receipt) -> Receipt:
+    def _noted(self, receipt: Receipt) -> Receipt:
         if receipt.role == "target":
             self.last = receipt
         return receipt
+
+
+def _ask_all(quorum: Quorum, path: str, body: Any, reply: type[T]) -> dict[Server, T]:
+    """For calls that have no vote. Statuses come first, so that nothing is begun that is known to fail."""
+    servers = list(quorum.statuses()) if len(quorum.servers) > 1 else quorum.servers
+    quorum.require("Nothing was done.")
+    answers = quorum.ask(servers, path, body, reply)
+    quorum.require("The rest have done it.")
+    return answers

@@ -1,87 +1,120 @@
-"""Reading a fleet's state from its servers alone, and ending the transactions that a publisher left open."""
+"""What a fleet serves, judged from its servers' statuses alone, and ending what a publisher left open on them.
+
+It imports no torch, since `liveweights status` uses it.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
+import msgspec
+
 from liveweights import protocol
-from liveweights.errors import LiveWeightsError
-from liveweights.protocol import Done, Receipt, Status
-from liveweights.trainer.client import Server
-from liveweights.trainer.roster import Roster, Targets, commonest, each
+from liveweights.errors import Conflict, Kind, LiveWeightsError
+from liveweights.protocol import Done, OpenTransaction, PublishOptions, Receipt, Status
+from liveweights.trainer.client import Quorum, Server, Targets, commonest, off_version, on_each
 
 T = TypeVar("T")
 
-OWNER = "the publisher"
-"""How the owner of a publisher's transaction begins."""
-TRIED_ON = "-tried-on-"
-"""In the id of a rolling commit that has a check, before the size of its first batch."""
 
+class ServedVersion(NamedTuple):
+    """A label, and the digest of the weights under it. The digest is None where they cannot be read back."""
 
-class Version(NamedTuple):
     label: str | None
     digest: str | None
 
     def is_on(self, status: Status) -> bool:
-        """A digest is unknown where the values cannot be read back, or have not been yet."""
         same_values = None in (self.digest, status.digest) or self.digest == status.digest
         return status.version == self.label and same_values and not status.unwritten_count
 
 
-def prevailing(statuses: Iterable[Status], preferred: Receipt | None = None) -> Version:
-    """The fleet's version: `preferred`, unless other updates have replaced it everywhere. Else the commonest."""
+def fleet_version(statuses: Iterable[Status], last: Receipt | None = None) -> ServedVersion:
+    """The version of `last`, unless other updates have replaced it everywhere. Otherwise what most servers serve."""
     statuses = list(statuses)
-    whole = [status for status in statuses if not status.unwritten_count]
-    updated = [status for status in whole if status.last]
-    if preferred:
-        version = Version(preferred.version, preferred.digest)
-        if not updated or any(map(version.is_on, whole)):
+    intact = [status for status in statuses if not status.unwritten_count]
+    updated = [status for status in intact if status.last]
+    if last:
+        version = ServedVersion(last.version, last.digest)
+        if not updated or any(map(version.is_on, intact)):
             return version
-    electors = updated or whole or statuses
-    return commonest(Version(status.version, status.digest) for status in electors) or Version(None, None)
+    served = (ServedVersion(status.version, status.digest) for status in updated or intact or statuses)
+    return commonest(served) or ServedVersion(None, None)
 
 
-class Settled(NamedTuple):
+class Recovered(NamedTuple):
+    """The servers' statuses after `recover`, and what it did."""
+
     targets: Targets
     committed: dict[Server, Receipt]
     aborted: list[Server]
 
 
-def settle(roster: Roster, is_left: Callable[[str], bool], last: Receipt | None) -> Settled:
-    """Poll the servers, and end the transactions whose owner `is_left` says has left them.
+def recover(quorum: Quorum, targets: Targets, is_abandoned: Callable[[str], bool], last: Receipt | None) -> Recovered:
+    """End the open transactions for whose owner `is_abandoned` is true.
 
-    One that any server has committed, or that `last` is the receipt of, was decided,
-    and is committed on the rest. Any other is aborted.
+    One that any server has committed, or whose receipt is `last`, is committed on the rest. Any other is aborted.
     """
-    targets, committed, aborted = roster.statuses(), dict[Server, Receipt](), list[Server]()
-    # A server that looks busy may be in the middle of the commit. Its abort waits for that, so it goes first.
+    committed, aborted = dict[Server, Receipt](), list[Server]()
+    # A server that says "staging" may be in the middle of its commit. An abort waits for that, so those go first.
     for phases in (("staging",), ("staging", "voted")):
-        left: dict[str, list[Server]] = {}
-        for server, status in targets.items():
-            if status.transaction and is_left(status.transaction.owner):
-                left.setdefault(status.transaction.id, []).append(server)
-        for transaction, holders in left.items():
-            if (last and last.transaction == transaction) or _stands(roster, targets, transaction):
-                request = protocol.Commit(transaction)
-                committed |= _tell(holders, "/commit_weight_update", request, Receipt, roster.timeout)
+        found = {s: opened for s, status in targets.items() if (opened := status.transaction)}
+        abandoned = {opened.id: opened for opened in found.values() if is_abandoned(opened.owner)}
+        for name, transaction in abandoned.items():
+            holders = [server for server, opened in found.items() if opened.id == name]
+            if (last and last.transaction == name) or _was_decided(quorum, targets, transaction):
+                committed |= _tell(holders, "/commit_weight_update", protocol.Commit(name), Receipt, quorum.timeout)
             else:
-                due = [s for s in holders if (update := targets[s].transaction) and update.phase in phases]
-                aborted += _tell(due, "/abort_weight_update", protocol.Abort(transaction), Done, roster.patience)
-        if left:
-            targets = roster.statuses()
-    return Settled(targets, committed, aborted)
+                holders = [server for server in holders if found[server].phase in phases]
+                aborted += _tell(holders, "/abort_weight_update", protocol.Abort(name), Done, quorum.patience)
+        if abandoned:
+            targets = quorum.statuses()
+    return Recovered(targets, committed, aborted)
 
 
-def _stands(roster: Roster, targets: Targets, transaction: str) -> bool:
-    """A rolling commit that has not got past its first batch may not have passed its check, so it is undone."""
-    done = [server for server, status in targets.items() if status.last and status.last.transaction == transaction]
-    batch = transaction.partition(TRIED_ON)[2]
-    if batch.isdecimal() and len(done) <= int(batch) and all(targets[server].can_rollback for server in done):
-        _tell(done, "/rollback_weights", protocol.Rollback(), Receipt, roster.patience)
+def roll_back(quorum: Quorum, targets: Targets, last: Receipt | None, request: protocol.Rollback) -> Receipt:
+    """Undo the last update where it was taken. A server that missed it would go back one version too far."""
+    version = fleet_version(targets.values(), last)
+    took_it = [server for server, status in targets.items() if version.is_on(status)]
+    roles = {receipt.role for server in took_it if (receipt := targets[server].last)}
+    if len(roles) > 1 or (last is None and 0 < 2 * len(took_it) <= len(targets)):
+        raise Conflict("The servers differ in their last update. Roll each back by itself.", Kind.ROLLBACK)
+    for server in took_it:
+        if not targets[server].can_rollback:
+            quorum.failed[server] = Conflict("There is nothing to roll back.", Kind.ROLLBACK)
+    quorum.require("None was rolled back.")
+    receipts = quorum.ask((s for s in took_it if s not in quorum.failed), "/rollback_weights", request, Receipt)
+    before = commonest(ServedVersion(receipt.version, receipt.digest) for receipt in receipts.values()) or version
+    for server, status in targets.items():
+        if server not in took_it and not before.is_on(status):
+            quorum.failed[server] = off_version(status)
+    return quorum.receipt(receipts)
+
+
+def _was_decided(quorum: Quorum, targets: Targets, transaction: OpenTransaction) -> bool:
+    """Whether a server has committed it. If only its canaries have, its check may not have passed: they roll back."""
+    done = [server for server, status in targets.items() if status.last and status.last.transaction == transaction.id]
+    if len(done) <= _canaries(transaction) and all(targets[server].can_rollback for server in done):
+        _tell(done, "/rollback_weights", protocol.Rollback(), Receipt, quorum.patience)
         return False
-    return bool(done)
+    return True
 
 
 def _tell(servers: list[Server], path: str, body: object, reply: type[T], timeout: float) -> dict[Server, T]:
-    """What failed shows in the next poll."""
-    answers = each(servers, lambda server: server.call(path, body, reply, timeout))
+    """A failure is not recorded, since the server's next status shows what became of the call."""
+    answers = on_each(servers, lambda server: server.call(path, body, reply, timeout))
     return {server: answer for server, answer in answers.items() if not isinstance(answer, LiveWeightsError)}
+
+
+# Compatibility with revision 1 of the protocol, which has no `canaries`. Its servers refuse the field,
+# and its publishers write the number at the end of the transaction's id.
+_CANARIES_IN_ID = "-tried-on-"
+
+
+def with_canaries(options: PublishOptions, canaries: int, targets: Targets) -> PublishOptions:
+    if all(status.revision > 1 for status in targets.values()):
+        return msgspec.structs.replace(options, canaries=canaries)
+    return msgspec.structs.replace(options, transaction=f"{options.transaction}{_CANARIES_IN_ID}{canaries}")
+
+
+def _canaries(transaction: OpenTransaction) -> int:
+    in_id = transaction.id.partition(_CANARIES_IN_ID)[2]
+    return int(in_id) if in_id.isdecimal() else transaction.canaries

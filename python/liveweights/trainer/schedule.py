@@ -43,7 +43,7 @@ class Schedule(Generic[R]):
         self._published: Hashable = None
 
     def step(self, model: torch.nn.Module, step: int, *, now: bool = False) -> R | None:
-        """Publish if it is due and return the receipt. `now` makes this step due. A failed step can be tried again."""
+        """Publish on every `every`-th step, or if `now`, and return the receipt. A failed step can be tried again."""
         if step == self._step or (step % self._every and not now):
             return None
         changed, state = self._compare(model) if self._skip_unchanged else (True, None)
@@ -52,24 +52,24 @@ class Schedule(Generic[R]):
         return receipt
 
     def _compare(self, model: torch.nn.Module) -> tuple[bool, Hashable]:
-        survey = ModuleTensors(model)
+        module = ModuleTensors(model)
         state = None
 
         def differs() -> bool:
             nonlocal state
-            survey.check()
-            distinct = {source.identity: (name, source) for name, source in survey.tensors.items()}
+            module.check()
+            distinct = {source.identity: (name, source) for name, source in module.tensors.items()}
             state = tuple((name, _state(source)) for name, source in distinct.values())
             return state != self._published
 
-        if not (survey.collective and ranks.initialized()):
+        if not (module.collective and ranks.initialized()):
             return differs(), state
         group = ranks.JointCall(self._timeout)
         return group.run(lambda: group.vote(differs()) > 0), state
 
 
 def _state(source: ModelTensor) -> Hashable:
-    """Stands for the values that this rank holds. Version counters would miss writes through `.data`."""
+    """A hash of the values that this rank holds. Torch's version counters would miss writes through `.data`."""
     if isinstance(source, LoraWeight):
         return _state(source.base), *((delta.scale, *map(_state, delta.factors)) for delta in source.deltas)
     if not source.resident:

@@ -1,126 +1,256 @@
-"""Getting an update staged on every server: as a delta where one fits, and whole where it does not."""
+"""One update from its check to its receipt: as a delta for the servers that can take one, and whole for the others."""
 
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
-import msgspec
+import torch
+from msgspec.structs import replace
 
+from liveweights.core import digest
+from liveweights.core.hostcopy import HostCopy
 from liveweights.core.manifest import Manifest
-from liveweights.core.tensors import NamedTensors, Patch
-from liveweights.errors import Kind, LiveWeightsError
-from liveweights.protocol import Publish, Receipt, Role, Status
-from liveweights.trainer.baseline import Baseline
-from liveweights.trainer.channels import Channels, Transport, uses_nccl
+from liveweights.core.tensors import NamedTensors, Patch, Spec
+from liveweights.errors import Conflict, Kind, UpdateRefused, some
+from liveweights.gather import TensorStream
+from liveweights.protocol import ManifestInfo, OfRole, PublishOptions, Receipt, Role, Status
+from liveweights.trainer import recovery
+from liveweights.trainer.catchup import Goal, catch_up
+from liveweights.trainer.channels import Channels, Transport, whole
 from liveweights.trainer.chooser import Chooser
-from liveweights.trainer.client import Server
-from liveweights.trainer.delivery import CURABLE, Calls, Delivered, deliver
-from liveweights.trainer.roster import Roster, Targets, poll
+from liveweights.trainer.client import Quorum, Server, Targets, commonest
+from liveweights.trainer.decision import Decision, Rolling
+from liveweights.trainer.remote import uses_nccl
 from liveweights.transport.frames import Outgoing
 
+Specs = Mapping[str, Spec] | None
+"""The shapes and dtypes that a stream will have. None for an iterator, which does not say in advance."""
 
-class Staged(NamedTuple):
-    votes: dict[Server, Receipt]
-    bytes_sent: int
-    caught_up: list[Server]
-    """Those that were sent whole weights in place of the delta."""
+
+@dataclass(kw_only=True)
+class Publication:
+    """One update that has passed the checks that need no values, and a tally of what sending it took."""
+
+    quorum: Quorum
+    targets: Targets
+    options: PublishOptions
+    manifest: Manifest
+    tensors: NamedTensors
+    rolling: Rolling | None
+    started: float
+    bytes_sent: int = 0
+    caught_up: list[Server] = field(default_factory=list)
 
 
 class Sender:
+    """Owns what a publisher keeps between updates: its channels, the servers' manifests, and the weights last sent.
+
+    It runs on the trainer rank that sends, under the publisher's lock.
+    """
+
     def __init__(self, transport: Transport, delta: bool | None) -> None:
-        self._channels, self._delta = Channels(transport), delta
-        self._chooser = Chooser()
-        self._baselines: dict[Role, Baseline] = {}
+        self.channels = Channels(transport)
+        self.copies: dict[Role, tuple[Manifest, HostCopy]] = {}
+        """The weights last sent. Their digest tells which servers hold the same, so a stale copy does no harm."""
+        self._delta, self._chooser = delta, Chooser()
+        self._manifests: dict[str, Manifest] = {}
 
-    def stage(
-        self, roster: Roster, targets: Targets, request: Publish, manifest: Manifest, tensors: NamedTensors
-    ) -> Staged:
-        """The servers that fail are noted in the roster."""
-        role, wants_delta = request.role, self._wants_delta(targets, request.role)
-        # Across nodes one server's death can break the stream of others, which then need it again.
-        may_resend = roster.needed < len(roster.servers) and not self._channels.is_local(targets)
-        # A lenient server takes names that its manifest lacks, and a baseline has no room for those.
-        baseline = self._baseline(role, manifest, manifest.strict and (wants_delta or may_resend))
-        base = baseline.digest if baseline and wants_delta else None
-        on_base = {server: status for server, status in targets.items() if base and _takes_delta(status, role, base)}
-        items = baseline.advance(tensors, bool(on_base)) if baseline else outgoing(manifest, tensors)
-        first = self._stream(
-            roster,
-            on_base or targets,
-            msgspec.structs.replace(request, base=base if on_base else None),
-            items,
-            lambda: baseline.digest if baseline and on_base else None,
-        )
-        votes, again = _sort_out(roster, first.answers)
-        if role == "target" and not request.partial and len(votes) == len(first.answers):
-            self._chooser.record(bool(on_base), first.seconds)
-        again |= {server: status for server, status in targets.items() if server not in first.answers}
-        if not (baseline and again and roster.spare + sum(server in roster.failed for server in again) >= 0):
-            return Staged(votes, first.bytes_sent, [])
-        refused_base = [s for s in again if s in roster.failed and roster.failed.pop(s).kind == Kind.BASE]
-        deque(items, maxlen=0)
-        # The rest of a partial update is the base, which a server on another base lacks as well.
-        whole = baseline.whole(everything=len(refused_base) < len(on_base))
-        second = self.stage_whole(roster, again, request, whole)
-        return Staged(votes | second.votes, first.bytes_sent + second.bytes_sent, list(second.votes) if on_base else [])
+    def manifest(self, quorum: Quorum, targets: Targets, role: Role) -> tuple[Manifest, Targets]:
+        """The manifest of most servers, and the servers that take the same tensors. The others fail in the quorum."""
+        fingerprints: dict[Server, str] = {}
+        for server, status in targets.items():
+            if role not in status.models:
+                quorum.failed[server] = UpdateRefused(f"{server.url} has no model in the role {role!r}.", Kind.ROLE)
+                continue
+            if (fingerprint := status.models[role].manifest) not in self._manifests:
+                for info in quorum.ask([server], "/weight_manifest", OfRole(role), ManifestInfo).values():
+                    self._manifests[fingerprint] = Manifest.from_wire(info)
+            if server not in quorum.failed:
+                fingerprints[server] = fingerprint
+        quorum.require()
+        manifest = self._manifests[str(commonest(fingerprints.values()))]
+        for server, fingerprint in fingerprints.items():
+            if (specs := self._manifests[fingerprint].specs) is not manifest.specs and specs != manifest.specs:
+                odd = sorted({name for name, _ in specs.items() ^ manifest.specs.items()})
+                message = f"{server.url} serves another model or dtype than the rest. It differs in {some(odd, 3)}."
+                quorum.failed[server] = UpdateRefused(message, Kind.MODEL)
+        quorum.require()
+        return manifest, {server: targets[server] for server in fingerprints if server not in quorum.failed}
 
-    def stage_whole(self, roster: Roster, targets: Targets, request: Publish, items: Iterable[Outgoing]) -> Staged:
-        delivered = self._stream(roster, targets, request, items)
-        return Staged(_sort_out(roster, delivered.answers)[0], delivered.bytes_sent, [])
-
-    def copy_of(self, role: Role, digest: str | None) -> Iterator[Outgoing] | None:
-        """The whole weights that have this digest, if they are the ones that were kept."""
-        baseline = self._baselines.get(role)
-        return baseline.whole(everything=True) if baseline and digest and baseline.digest == digest else None
-
-    def forget(self) -> None:
-        """The kept copy is no longer what the fleet should serve."""
-        self._baselines.clear()
-
-    def close(self) -> None:
-        self._channels.close()
-        self._baselines.clear()
-
-    def _stream(
+    def prepare(
         self,
-        roster: Roster,
-        targets: Targets,
-        request: Publish,
-        items: Iterable[Outgoing | Patch],
-        claim: Callable[[], str | None] = lambda: None,
-    ) -> Delivered:
-        calls = Calls(roster, targets, request)
-        return deliver(self._channels.lanes(targets, calls.alone), calls, items, claim)
-
-    def _wants_delta(self, targets: Targets, role: Role) -> bool:
-        if self._delta is False or all(status.models[role].staging != "plan" for status in targets.values()):
-            return False
-        # Finding the changes costs more than copying everything, in memory or over NCCL.
-        return self._delta or (
-            not (self._channels.is_local(targets) or uses_nccl(targets)) and self._chooser.wants_delta
+        quorum: Quorum,
+        options: PublishOptions,
+        rolling: Rolling | None,
+        specs: Specs,
+        stream: TensorStream,
+        last: Receipt | None,
+    ) -> Publication:
+        """Refuse whatever can be refused before any bytes move."""
+        started = time.perf_counter()
+        targets: Targets = quorum.statuses()
+        if any(status.transaction for status in targets.values()):
+            # A server that froze during an earlier update of this publisher may have come back, and still hold it.
+            targets = recovery.recover(quorum, targets, options.owner.__eq__, last).targets
+        manifest, targets = self.manifest(quorum, targets, options.role)
+        status = next(iter(targets.values()))
+        note = status.unavailable or f'Version "{status.version}" is still being served.'
+        specs, tensors = checked(manifest, specs, stream, partial=options.partial, note=note)
+        # A server that knows that no tied tensor will come twice need not hash the first to compare them.
+        options = replace(options, aliases=any(specs is None or name in specs for name in manifest.aliases))
+        in_place = [server for server, status in targets.items() if _way(status, options.role) == "in_place"]
+        if rolling and rolling.check:
+            if in_place:
+                message = f"{in_place[0].url} would be written in place, so a failed check could not be rolled back."
+                raise Conflict(message, Kind.ROLLBACK)
+            options = recovery.with_canaries(options, rolling.batch, targets)
+        if in_place and options.in_flight == "drain":
+            quorum.patience = quorum.timeout  # Such a server drains its requests before it reads the first frame.
+        return Publication(
+            quorum=quorum,
+            targets=targets,
+            options=options,
+            manifest=manifest,
+            tensors=tensors,
+            rolling=rolling,
+            started=started,
         )
 
-    def _baseline(self, role: Role, manifest: Manifest, wanted: bool) -> Baseline | None:
-        if not wanted:
-            self._baselines.pop(role, None)
-        elif role not in self._baselines or self._baselines[role].manifest is not manifest:
-            self._baselines[role] = Baseline(manifest)
-        return self._baselines.get(role)
+    def send(self, update: Publication) -> Receipt:
+        """Stage the update on every server, and commit it if enough of them vote for it."""
+        quorum = update.quorum
+        if len(quorum.servers) == 1 and not update.rolling:
+            # With nobody to agree with, the server commits in the same step as it votes.
+            receipts = self._stage(update, update.options)
+        else:
+            with Decision(quorum, update.targets, update.options) as decision:
+                voters = decision.agreeing(self._stage(update, replace(update.options, commit=False)))
+                quorum.require("None has committed.")
+                receipts = decision.commit(voters, update.rolling)
+            missed = [s for s in voters if s not in receipts and quorum.failed[s].kind != Kind.TIMEOUT]
+            if missed and receipts:
+                options, committed = replace(update.options, transaction=None), next(iter(receipts.values()))
+                if goal := self.goal_from_copy(options.role, committed.version, committed.digest):
+                    again = catch_up(self.channels, quorum, quorum.statuses(missed), goal, options)
+                    receipts |= again.receipts
+                    update.bytes_sent += again.bytes_sent
+                    update.caught_up += again.receipts
+        return replace(
+            quorum.receipt(receipts),
+            delta=any(receipt.delta for receipt in receipts.values()),
+            caught_up=[server.url for server in dict.fromkeys(update.caught_up) if server in receipts],
+            bytes_sent=update.bytes_sent,
+            seconds=time.perf_counter() - update.started,
+        )
+
+    def goal_from_copy(self, role: Role, label: str | None, wanted: str | None) -> Goal | None:
+        """The weights last sent, if they have the digest `wanted`."""
+        if wanted and role in self.copies and _digest(*self.copies[role]) == wanted:
+            return Goal(label=label, digest=wanted, tensors=self.copies[role][1].items())
+        return None
+
+    def _stage(self, update: Publication, options: PublishOptions) -> dict[Server, Receipt]:
+        """Returns the votes. A server that cannot take the first stream gets a second one, from the copy."""
+        quorum, targets, manifest, role = update.quorum, update.targets, update.manifest, options.role
+        is_local = self.channels.is_local(targets)
+        # In shared memory and over NCCL, finding the changes costs more than sending everything.
+        is_timed = self._delta is None and not (is_local or uses_nccl(targets))
+        wants_delta = self._chooser.wants_delta if is_timed else bool(self._delta)
+        wants_delta &= any(status.models[role].staging == "plan" for status in targets.values())
+        # Across nodes, one server's death can break the stream of others, which then need it again.
+        may_resend = quorum.needed < len(quorum.servers) and not is_local
+        # A server that is not strict takes names outside its manifest, which the copy would lack.
+        copy = self._copy(role, manifest, manifest.strict and (wants_delta or may_resend))
+        base = _digest(manifest, copy) if copy is not None and wants_delta else None
+        on_base = {
+            server: status
+            for server, status in targets.items()
+            if base and _way(status, role) == "plan" and status.models[role].digest == base
+        }
+        sent: dict[str, str] = {}
+        items = whole(update.tensors, manifest) if copy is None else _through(copy, update, bool(on_base), sent)
+        first = self.channels.send(
+            quorum,
+            on_base or targets,
+            replace(options, base=base if on_base else None),
+            items,
+            lambda: _digest(manifest, copy) if copy is not None and on_base else None,
+        )
+        update.bytes_sent += first.bytes_sent
+        if is_timed and role == "target" and not options.partial and len(first.receipts) == len(on_base or targets):
+            self._chooser.record(bool(on_base), first.seconds)
+
+        behind = {**first.retryable, **{s: status for s, status in targets.items() if on_base and s not in on_base}}
+        if copy is None or not behind or quorum.spare + len(first.retryable) < 0:
+            return first.receipts
+        deque(items, maxlen=0)  # The first stream may have stopped early, and the copy must take the rest.
+        # If any server was on the base, the copy is the whole new version. A partial update needs all of it elsewhere.
+        off_base = sum(quorum.failed[server].kind == Kind.BASE for server in first.retryable)
+        goal = Goal(tensors=[(name, copy[name]) for name in (copy if off_base < len(on_base) else sent)])
+        second = catch_up(self.channels, quorum, behind, goal, options)
+        update.bytes_sent += second.bytes_sent
+        update.caught_up += second.receipts if on_base else ()
+        return first.receipts | second.receipts
+
+    def _copy(self, role: Role, manifest: Manifest, is_needed: bool) -> HostCopy | None:
+        if not is_needed:
+            self.copies.pop(role, None)
+            return None
+        if role not in self.copies or self.copies[role][0] is not manifest:
+            self.copies[role] = manifest, HostCopy.with_room_for(manifest.specs)
+        return self.copies[role][1]
 
 
-def outgoing(manifest: Manifest, tensors: NamedTensors) -> Iterator[Outgoing]:
-    return (Outgoing(name, tensor, (manifest.spec(name) or tensor).dtype) for name, tensor in tensors)
+def checked(
+    manifest: Manifest, specs: Specs, stream: TensorStream, *, partial: bool, note: str = ""
+) -> tuple[Specs, NamedTensors]:
+    """The tensors to send, checked against the manifest: now, or one by one if `specs` is unknown."""
+
+    def one_by_one() -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in stream:
+            manifest.check({name: Spec.of(tensor)})
+            yield name, tensor
+
+    if specs is None:
+        return None, one_by_one()
+    # Memory that the trainer holds under two names is sent once only if the server ties those names too.
+    specs, tensors = stream.with_tied_names(specs, lambda a, b: manifest.parts(b) not in ([], manifest.parts(a)))
+    try:
+        manifest.check(specs)
+        if not partial:
+            manifest.check_complete(specs)
+    except UpdateRefused as error:
+        raise UpdateRefused(f"{error} {note}".strip(), error.kind) from None
+    return specs, tensors
 
 
-def _takes_delta(status: Status, role: Role, base: str) -> bool:
-    return status.weights == "ready" and status.models[role].staging == "plan" and status.models[role].digest == base
+def _through(copy: HostCopy, update: Publication, as_delta: bool, sent: dict[str, str]) -> Iterator[Outgoing | Patch]:
+    """Write each tensor to the copy, and yield it or its delta. `sent` maps the manifest's names to the trainer's."""
+    manifest = update.manifest
+    for name, tensor in update.tensors:
+        if not (parts := manifest.split(name, tensor)):
+            yield Outgoing(name, tensor, tensor.dtype)
+        for part, values in parts:
+            spec, blob = manifest.specs[part], None
+            first_digest = copy.digest(part) if part in sent else None
+            if as_delta and part in manifest.required and spec.nbytes:
+                blob = copy.put_delta(part, values, spec.dtype)
+            else:
+                copy.put(part, values, spec.dtype)
+            if first_digest not in (None, copy.digest(part)) and sent[part] != name:
+                raise UpdateRefused(
+                    f"{name} and {sent[part]} are tied in this model, but their values differ.", Kind.TIED
+                )
+            sent.setdefault(part, name)
+            yield Outgoing(part, copy[part], spec.dtype) if blob is None else Patch(part, spec, blob)
 
 
-def _sort_out(
-    roster: Roster, answers: Mapping[Server, Receipt | LiveWeightsError]
-) -> tuple[dict[Server, Receipt], dict[Server, Status]]:
-    """The votes, and the failed servers that are worth another stream."""
-    votes = roster.sift(answers)
-    # A broken stream does not say who broke it. The one that no longer answers did.
-    suspects = [server for server in answers if server not in votes and roster.failed[server].kind in CURABLE]
-    return votes, roster.sift(poll(suspects, roster.patience))
+def _digest(manifest: Manifest, copy: HostCopy) -> str | None:
+    """As a server with these weights would report it. None until the copy has every required tensor."""
+    return digest.total(map(copy.digest, manifest.required)) if manifest.required <= set(copy) else None
+
+
+def _way(status: Status, role: Role) -> str:
+    """How the server would stage an update now."""
+    return status.models[role].staging if status.weights == "ready" else "in_place"

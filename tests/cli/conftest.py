@@ -1,0 +1,1 @@
+from tests.trainer.conftest import connect, nursery, stack, start  # noqa: F401
