@@ -11,6 +11,7 @@ from liveweights.core.tensors import Piece, Spec
 
 CPU = torch.device("cpu")
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e5m2, torch.float8_e4m3fn]
+ONE_NAN = [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu]
 SCANS = pytest.mark.parametrize("run", [scan, lambda jobs: scan_with_torch(jobs, CPU)], ids=["compiled", "torch"])
 seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 
@@ -29,7 +30,9 @@ def cuts(length):
 def cut_tensors(draw):
     """A matrix of any bits, as the rectangles that ranks hold and the flat pieces that a sender sends."""
     rows, columns = draw(st.integers(1, 40)), draw(st.sampled_from([1, 3, 8, 61, 1024, 2051]))
-    tensor = random_bits((rows, columns), draw(st.sampled_from([*FLOATS, torch.int8])), draw(st.integers(0, 99)))
+    tensor = random_bits(
+        (rows, columns), draw(st.sampled_from([*FLOATS, *ONE_NAN, torch.int8])), draw(st.integers(0, 99))
+    )
     return tensor, list(itertools.product(draw(cuts(rows)), draw(cuts(columns)))), draw(cuts(rows * columns))
 
 
@@ -136,3 +139,20 @@ def test_strides_do_not_matter():
 
 def test_stored_digests_stay_valid():
     assert digest.total([tensor_digest("w", torch.arange(5000, dtype=torch.int32))]) == "a9ae632a1ec8d6fe"
+
+
+@SCANS
+@pytest.mark.parametrize("dtype", ONE_NAN, ids=str)
+def test_every_bit_pattern_of_the_floats_with_one_nan(run, dtype):
+    """In the partial words at both ends, in a whole cache line, and past a page's edge."""
+    patterns, length = torch.arange(256, dtype=torch.uint8), kernels.PAGE + 200
+    expected = patterns.view(dtype).float().isfinite().tolist()
+    assert expected.count(False) == 1
+    for at in (0, 70, kernels.PAGE + 9, length - 1):
+        rows = torch.ones(256, length, dtype=torch.uint8).index_copy(1, torch.tensor([at]), patterns[:, None])
+        floats, integers = (
+            run([Job.reading(Piece("w", (length + 3,), 3, row)) for row in rows.view(each)])
+            for each in (dtype, torch.uint8)
+        )
+        assert [each.finite for each in floats] == expected
+        assert [each.digest for each in floats] == [each.digest for each in integers]

@@ -27,6 +27,8 @@ _EXPONENTS = {
     torch.float8_e5m2: 0x1F << 2,
     torch.float8_e4m3fn: 0x7F,
 }
+# These have no infinity and one NaN, which no exponent tells from a number.
+_NAN_BYTES = {torch.float8_e4m3fnuz: 0x80, torch.float8_e5m2fnuz: 0x80, torch.float8_e8m0fnu: 0xFF}
 
 
 class Region(NamedTuple):
@@ -74,6 +76,8 @@ class Job(NamedTuple):
 
 
 class Scan(NamedTuple):
+    """What a job found: its bytes' share of the tensor's digest, and whether they hold no NaN or infinity."""
+
     digest: int
     finite: bool
 
@@ -114,22 +118,24 @@ def total(digests: Iterable[int]) -> str:
 
 
 @functools.cache
-def _lanes(dtype: torch.dtype) -> tuple[int, ...]:
-    """The exponent, its lowest bit and the sign bit, repeated across a signed 64-bit word."""
+def _masks(dtype: torch.dtype) -> tuple[int, ...]:
+    """The exponent, its lowest bit and the sign bit, repeated across a signed 64-bit word. Then the NaN byte, or 0."""
     exponent, bits = _EXPONENTS.get(dtype, 0), 8 * dtype.itemsize
-    masks = (exponent, exponent & -exponent, 1 << (bits - 1) if exponent else 0)
-    return tuple((sum(mask << shift for shift in range(0, 64, bits)) + 2**63) % MODULUS - 2**63 for mask in masks)
+    nan_byte = _NAN_BYTES.get(dtype, 0)
+    masks = (exponent, exponent & -exponent, 1 << (bits - 1) if exponent or nan_byte else 0)
+    repeated = (sum(mask << shift for shift in range(0, 64, bits)) for mask in masks)
+    return *((word + 2**63) % MODULUS - 2**63 for word in repeated), nan_byte
 
 
 def _row(job: Job) -> tuple[int, ...]:
     source = job.source.data.data_ptr() if job.source else 0
-    return job.storage.data_ptr() + job.at, source, *job.region, *job.window, seed_of(job.name), *_lanes(job.dtype)
+    return job.storage.data_ptr() + job.at, source, *job.region, *job.window, seed_of(job.name), *_masks(job.dtype)
 
 
 def _scan_compiled(jobs: Sequence[Job]) -> list[Scan]:
     rows = list(map(_row, jobs))
     digests, finite = np.empty(len(rows), np.uint64), np.empty(len(rows), np.bool_)
-    kernels.scan_rows(np.array(rows, np.int64).reshape(-1, kernels.SIGN + 1), kernels.COEFFICIENTS, digests, finite)
+    kernels.scan_rows(np.array(rows, np.int64).reshape(-1, kernels.COLUMNS), kernels.COEFFICIENTS, digests, finite)
     return list(map(Scan, digests.tolist(), finite.tolist()))
 
 
@@ -137,7 +143,7 @@ def scan_with_torch(jobs: Sequence[Job], device: torch.device) -> list[Scan]:
     """The same result as the compiled loop, on any device. It waits for the current stream once, at its end."""
     results = torch.zeros(len(jobs), 2, dtype=torch.int64, device=device)
     for job, (digest, not_finite) in zip(jobs, results, strict=True):
-        (exponent, carry, sign), stride = _lanes(job.dtype), job.region.stride
+        (exponent, carry, sign, nan_byte), stride = _masks(job.dtype), job.region.stride
         for at, held in _steps(job):
             rows = held
             if job.source:
@@ -147,6 +153,8 @@ def scan_with_torch(jobs: Sequence[Job], device: torch.device) -> list[Scan]:
             pages = _in_pages(rows, at % kernels.PAGE, stride)
             digest += _hash(pages, seed_of(job.name), at // kernels.PAGE)
             not_finite |= (pages.view(torch.int64) & exponent).add_(carry).bitwise_and_(sign).any()
+            if nan_byte:
+                not_finite |= (pages == nan_byte).any()
     return [Scan(digest % MODULUS, not not_finite) for digest, not_finite in results.tolist()]
 
 

@@ -17,8 +17,9 @@ from liveweights.core.simd import LINE, fence, scan_lines, stream_line
 Array = npt.NDArray[Any]
 
 PAGE = 4096
-# The columns of the table that `scan_rows` takes, all in bytes.
-MEMORY, SOURCE, OFFSET, STRIDE, ROWS, RUN, LOW, HIGH, SEED, EXPONENT, CARRY, SIGN = range(12)
+# The columns of the table that `scan_rows` takes. Its docstring explains the first eight, and `digest` the masks.
+MEMORY, SOURCE, OFFSET, STRIDE, ROWS, RUN, LOW, HIGH, SEED, EXPONENT, CARRY, SIGN, NAN_BYTE = range(13)
+COLUMNS = NAN_BYTE + 1
 
 _PATCH_BYTES = 128 << 10
 _U = np.uint64
@@ -43,7 +44,7 @@ COEFFICIENTS = page_key.py_func(_U(0), np.arange(PAGE // 8, dtype=_U)) | (_U(1) 
 
 
 @intrinsic
-def _pointer(context: Any, address: Any) -> Any:
+def pointer(context: Any, address: Any) -> Any:
     def generate(target: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], target.get_value_type(types.voidptr))
 
@@ -67,8 +68,8 @@ def _words(source: Any, memory: Any, count: Any, coefficients: Any, exponent: An
     """An exponent of all ones, plus one, carries into the sign bit: that finds NaN and infinity in every lane."""
     lines = count * 8 // LINE if source == memory or memory % LINE == 0 else 0
     total, flags = scan_lines(source, memory, lines, coefficients, exponent, carry)
-    origin, target = carray(_pointer(source), count, _U), carray(_pointer(memory), count, _U)
-    factors = carray(_pointer(coefficients), count, _U)
+    origin, target = carray(pointer(source), count, _U), carray(pointer(memory), count, _U)
+    factors = carray(pointer(coefficients), count, _U)
     for i in range(lines * LINE // 8, count):
         word = origin[i]
         if source != memory:
@@ -80,7 +81,7 @@ def _words(source: Any, memory: Any, count: Any, coefficients: Any, exponent: An
 
 @njit(nogil=True, cache=True)
 def _part_word(source: Any, memory: Any, count: Any, first: Any) -> Any:
-    origin, target = carray(_pointer(source), count, np.uint8), carray(_pointer(memory), count, np.uint8)
+    origin, target = carray(pointer(source), count, np.uint8), carray(pointer(memory), count, np.uint8)
     word = _U(0)
     for i in range(count):
         byte = origin[i]
@@ -88,6 +89,14 @@ def _part_word(source: Any, memory: Any, count: Any, first: Any) -> Any:
             target[i] = byte
         word |= _U(byte) << _U(8 * (first + i))
     return word
+
+
+@njit(nogil=True, cache=True)
+def _holds_byte(source: Any, count: Any, byte: Any) -> Any:
+    origin, found = carray(pointer(source), count, np.uint8), False
+    for i in range(count):
+        found |= origin[i] == byte
+    return found
 
 
 @njit(inline="always")
@@ -109,6 +118,8 @@ def _run(job: Any, coefficients: Any, source: Any, memory: Any, first: Any, coun
             part, seen = _words(source + done, memory + done, size // 8, factors, exponent, carry)
         total += part * page_key(_U(job[SEED]), _U(at // PAGE))
         flags |= seen
+        if job[NAN_BYTE] and _holds_byte(source + done, size, np.uint8(job[NAN_BYTE])):
+            flags |= _U(job[SIGN])
         done += size
     return total, flags & _U(job[SIGN])
 
@@ -150,7 +161,7 @@ def patch_rows(job: Any, base: Any, indices: Any, steps: Any, coefficients: Any)
         change = np.searchsorted(indices, first // size)
         for done in range(0, job[RUN], _PATCH_BYTES):
             place, count = row * job[RUN] + done, min(_PATCH_BYTES, job[RUN] - done) // size
-            old, start = carray(_pointer(base + place), count, steps.dtype), (first + done) // size
+            old, start = carray(pointer(base + place), count, steps.dtype), (first + done) // size
             for i in range(count):
                 buffer[i] = old[i]
             while change < len(indices) and indices[change] < start + count:
@@ -170,7 +181,7 @@ def stream(source: Any, target: Any, count: Any) -> None:
     tail = count - (count - head) % LINE
     for at in range(head, tail, LINE):
         stream_line(source + at, target + at)
-    origin, memory = carray(_pointer(source), count, np.uint8), carray(_pointer(target), count, np.uint8)
+    origin, memory = carray(pointer(source), count, np.uint8), carray(pointer(target), count, np.uint8)
     for at in range(head):
         memory[at] = origin[at]
     for at in range(tail, count):
