@@ -1,4 +1,6 @@
 import contextlib
+import gc
+import itertools
 import os
 import socket
 import subprocess
@@ -143,3 +145,36 @@ def test_a_server_takes_no_memory_from_another_user(monkeypatch):
         monkeypatch.setattr(os, "geteuid", lambda user=os.geteuid(): user + 1)  # noqa: B008
         with pytest.raises(UpdateRefused, match="run as one user"):
             read(f"test-{os.getpid()}")
+
+
+def test_an_interrupt_at_any_instruction_leaks_no_descriptor():
+    """The traceback stays alive, as in a notebook or while the trainer waits for its servers."""
+
+    def interrupted(after):
+        def trace(frame, event, _):
+            frame.f_trace_opcodes = True
+            if event == "opcode" and next(count) == after:
+                raise KeyboardInterrupt
+            return trace
+
+        count = itertools.count()
+        with contextlib.closing(RingSender(memory, 120)) as sender:
+            reader.connect(f"\0{sender.address}")
+            sys.settrace(trace)
+            try:
+                sender.accept(lambda: 1)
+            except KeyboardInterrupt as error:
+                return error
+            finally:
+                sys.settrace(None)
+
+    with contextlib.closing(Ring()) as memory:
+        gc.collect()
+        before = set(os.listdir("/proc/self/fd"))
+        for after in itertools.count():
+            with socket.socket(socket.AF_UNIX) as reader:
+                error = interrupted(after)
+            assert set(os.listdir("/proc/self/fd")) <= before, f"after {after} instructions"
+            if error is None:
+                break
+    assert after > 100

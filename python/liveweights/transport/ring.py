@@ -7,7 +7,11 @@ end sees the other's death at once.
 
 import contextlib
 import fcntl
+import functools
+import io
+import itertools
 import mmap
+import operator
 import os
 import select
 import socket
@@ -16,6 +20,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
@@ -41,7 +46,9 @@ class Ring:
     """The sender's memory, reused for every update."""
 
     def __init__(self) -> None:
-        self.descriptor = os.memfd_create("liveweights", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        # In one step, as in `_accept_into`.
+        (self._file,) = map(io.FileIO, map(os.memfd_create, ["liveweights"], [os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING]))
+        self.descriptor = self._file.fileno()
         os.ftruncate(self.descriptor, SLOTS * SLOT_BYTES)
         # Memory that shrinks under a reader would end it with SIGBUS.
         fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
@@ -49,7 +56,7 @@ class Ring:
 
     def close(self) -> None:
         self.slots = ()
-        os.close(self.descriptor)
+        self._file.close()
 
 
 class RingSender:
@@ -59,24 +66,25 @@ class RingSender:
         self.address = f"liveweights-{uuid.uuid4().hex}"
         self.bytes_sent = 0
         self._ring, self._timeout = ring, timeout
-        self._readers: list[socket.socket] = []
+        self._readers: list[socket.SocketType] = []
         self._frames = self._acknowledged = 0
         self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"\0{self.address}")
-        self._listener.listen(socket.SOMAXCONN)
-        self._listener.settimeout(_POLL_SECONDS)
+        try:
+            self._listener.bind(f"\0{self.address}")
+            self._listener.listen(socket.SOMAXCONN)
+            self._listener.settimeout(_POLL_SECONDS)
+        except BaseException:
+            self._listener.close()
+            raise
 
     def accept(self, expected: Callable[[], int]) -> None:
         """Wait for the readers. Their number falls as servers refuse the update."""
         deadline = time.monotonic() + self._timeout
         while expected() > self._live_readers() and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
-                reader, _ = self._listener.accept()
-                if not _is_same_user(reader):
-                    reader.close()
-                    continue
-                socket.send_fds(reader, [b"\0"], [self._ring.descriptor])
-                self._readers.append(reader)
+                _accept_into(self._readers, self._listener)
+                if not self._share_memory(self._readers[-1]):
+                    self._drop(self._readers[-1])
         self._listener.close()
 
     def slot(self) -> torch.Tensor:
@@ -95,6 +103,16 @@ class RingSender:
         for each in (self._listener, *self._readers):
             each.close()
 
+    def _share_memory(self, reader: Any) -> bool:
+        try:
+            return _is_same_user(reader) and socket.send_fds(reader, [b"\0"], [self._ring.descriptor]) > 0
+        except OSError:
+            return False
+
+    def _drop(self, reader: socket.SocketType) -> None:
+        reader.close()  # First, so that an interrupt between these lines leaves no open socket outside the list.
+        self._readers.remove(reader)
+
     def _live_readers(self) -> int:
         """Before the first frame, a reader has nothing to say but that it is gone."""
         poll = select.poll()
@@ -107,15 +125,20 @@ class RingSender:
             self._with_each(lambda reader: reader.recv(1))
             self._acknowledged += 1
 
-    def _with_each(self, talk: Callable[[socket.socket], bytes | None]) -> None:
+    def _with_each(self, talk: Callable[[socket.SocketType], bytes | None]) -> None:
         deadline = time.monotonic() + self._timeout
         for reader in list(self._readers):
             with contextlib.suppress(OSError):
                 reader.settimeout(max(deadline - time.monotonic(), _POLL_SECONDS))
                 if talk(reader) != b"":
                     continue
-            self._readers.remove(reader)
-            reader.close()
+            self._drop(reader)
+
+
+def _accept_into(readers: list[socket.SocketType], listener: Any) -> None:
+    """Accept one connection. From the system call to the list no Python runs, so Ctrl-C cannot lose the descriptor."""
+    descriptors = map(operator.itemgetter(0), itertools.islice(iter(listener._accept, None), 1))
+    readers.extend(map(functools.partial(socket.SocketType, socket.AF_UNIX, socket.SOCK_STREAM, 0), descriptors))
 
 
 @contextlib.contextmanager
