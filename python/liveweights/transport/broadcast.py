@@ -1,11 +1,12 @@
 """Broadcasts from rank 0 of a group: stock's bucket of a tensor a collective, and a `Publisher`'s stream of frames.
 
 Whatever is refused is still received to its end, so that the sender leaves its collective and the group stays usable.
+Only if the sender falls silent, past the timeout or after an abort, is the group closed.
 """
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 import torch
@@ -17,6 +18,7 @@ from liveweights.errors import UpdateRefused
 from liveweights.protocol import MAX_BUCKET_BYTES, MAX_TENSORS
 from liveweights.transport.frames import MAX_HEADER_BYTES, Header, decode_header, unpack
 from liveweights.transport.groups import Group, GroupBroken
+from liveweights.transport.threads import never
 
 SLOTS = 3
 SLOT_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
@@ -56,21 +58,21 @@ class StreamSender:
 
 
 @contextlib.contextmanager
-def receive_stream(group: Group, timeout: float) -> Iterator[Feed]:
-    frames = _frames(group, timeout)
+def receive_stream(group: Group, timeout: float, *, cancelled: Callable[[], bool] = never) -> Iterator[Feed]:
+    frames = _frames(group, timeout, cancelled)
     try:
         yield unpack(frame for frame in frames)
     finally:
         collections.deque(frames, maxlen=0)
 
 
-def _frames(group: Group, timeout: float) -> Iterator[tuple[Header, torch.Tensor]]:
+def _frames(group: Group, timeout: float, cancelled: Callable[[], bool]) -> Iterator[tuple[Header, torch.Tensor]]:
     """A full frame is staged while the next arrives. A short one is staged at once: its sender is still at work."""
     lengths = torch.zeros(2, dtype=torch.int64, device=group.device)
     previous, count = None, 0
     while True:
         with _collective():
-            group.wait(group.broadcast(lengths), timeout)
+            group.wait(group.broadcast(lengths), timeout, cancelled)
             nbytes, header_bytes = lengths.tolist()
             frame = _buffer(group, count)[: nbytes + header_bytes]
             if len(frame) != nbytes + header_bytes:
@@ -79,7 +81,7 @@ def _frames(group: Group, timeout: float) -> Iterator[tuple[Header, torch.Tensor
         if previous:
             yield previous
         with _collective():
-            group.wait(work, timeout)
+            group.wait(work, timeout, cancelled)
             header = decode_header(frame[nbytes:].cpu().numpy().data)
         previous, count = (header, frame), count + 1
         if header.last or nbytes < SLOT_BYTES[group.device.type]:
@@ -96,6 +98,8 @@ def receive_bucket(
     shapes: Sequence[Sequence[int]],
     load_format: str | None,
     timeout: float,
+    *,
+    cancelled: Callable[[], bool] = never,
 ) -> Feed:
     lengths = f"names, dtypes and shapes differ in length: {len(names)}, {len(dtypes)} and {len(shapes)}."
     # Without the sizes there is no way to take the sender's bytes, and only closing the group sets it free.
@@ -113,7 +117,7 @@ def receive_bucket(
         memory = _allocate(sum(sizes), group.device)
         parts = memory.split(sizes) if sizes else ()
         for work in [group.broadcast(part) for part in ([memory] if load_format and sizes else parts)]:
-            group.wait(work, timeout)
+            group.wait(work, timeout, cancelled)
     if len(names) != len(specs):
         raise UpdateRefused(lengths)
     tensors = [(name, as_tensor(part, spec)) for name, part, spec in zip(names, parts, specs, strict=True)]

@@ -1,6 +1,7 @@
 """Process groups between a sender, which is rank 0, and server ranks. They stand apart from torch's default group."""
 
 import contextlib
+import math
 import socket
 import threading
 import time
@@ -15,8 +16,10 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from liveweights.errors import Conflict, Kind, UpdateRefused, some
 from liveweights.protocol import MAX_GROUPS, Join
-from liveweights.transport.threads import within
+from liveweights.transport.threads import never, within
 
+ABORT_SECONDS = 5.0
+"""How long a receiver waits for one broadcast of an aborted update, if its sender is alive."""
 _PROBE_SECONDS = 1.0
 
 
@@ -38,15 +41,15 @@ class Group:
         options.rootRank = 0
         return self.backend.broadcast([tensor], options)  # type: ignore[no-any-return]
 
-    def wait(self, work: dist.Work, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        # Gloo does not notice a peer that dies in the middle of a tensor. The store is in the sender, and does.
-        while self.device.type == "cpu" and not work.is_completed() and deadline - time.monotonic() > _PROBE_SECONDS:
-            with contextlib.suppress(RuntimeError):
-                work.wait(timedelta(seconds=_PROBE_SECONDS))
-            if not work.is_completed():
-                with contextlib.suppress(TimeoutError):
-                    within(_PROBE_SECONDS, self.store.num_keys)
+    def wait(self, work: dist.Work, timeout: float, cancelled: Callable[[], bool] = never) -> None:
+        """Once `cancelled`, a sender that is alive still gets a few seconds, so that its group stays usable."""
+        deadline, gives_up = time.monotonic() + timeout, math.inf
+        while deadline - time.monotonic() > _PROBE_SECONDS and not self._ends_within(work, _PROBE_SECONDS):
+            is_frozen = not self._sender_answers()
+            if cancelled() and not work.is_completed():
+                gives_up = min(gives_up, time.monotonic() + ABORT_SECONDS)
+                if is_frozen or time.monotonic() >= gives_up:
+                    raise GroupBroken("The update was aborted, and its sender is silent.")
         # Given a timeout, NCCL too blocks this thread and raises, where its watchdog would end the process.
         work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.001)))
 
@@ -58,6 +61,24 @@ class Group:
             # Dropping it waits for a collective that is stuck.
             with contextlib.suppress(TimeoutError):
                 within(_PROBE_SECONDS, last.clear)
+
+    def _ends_within(self, work: dist.Work, seconds: float) -> bool:
+        until = time.monotonic() + seconds
+        if self.device.type == "cpu":
+            with contextlib.suppress(RuntimeError):
+                work.wait(timedelta(seconds=seconds))
+        # NCCL is polled, since a wait that runs out ends its communicator.
+        while not work.is_completed() and time.monotonic() < until:
+            time.sleep(0.0002)
+        return work.is_completed()
+
+    def _sender_answers(self) -> bool:
+        """Asks the store, which runs in the sender's process. Raises if that has died, which gloo can miss."""
+        try:
+            within(_PROBE_SECONDS, self.store.num_keys)
+        except TimeoutError:
+            return False
+        return True
 
 
 Form = Callable[[Join, Store, int, float], Group]

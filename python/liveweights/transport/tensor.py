@@ -7,7 +7,7 @@ import torch
 
 from liveweights.core.tensors import Spec, as_tensor
 from liveweights.errors import Kind, UpdateRefused
-from liveweights.transport.threads import within
+from liveweights.transport.threads import never, within
 
 Loads = Callable[[bytes], Any]
 """SGLang's unpickler, with its allow-list."""
@@ -16,7 +16,13 @@ Pick = Callable[[list[bytes]], bytes]
 
 
 def receive(
-    payloads: list[bytes], flattened: bool, loads: Loads, pick: Pick, timeout: float
+    payloads: list[bytes],
+    flattened: bool,
+    loads: Loads,
+    pick: Pick,
+    timeout: float,
+    *,
+    cancelled: Callable[[], bool] = never,
 ) -> list[tuple[str, torch.Tensor]]:
     def open_payload() -> list[tuple[str, torch.Tensor]]:
         payload = loads(pick(payloads))
@@ -28,7 +34,7 @@ def receive(
 
     try:
         # Opening a handle talks to the sender.
-        return within(timeout, open_payload)
+        return within(timeout, open_payload, cancelled)
     except UpdateRefused:
         raise
     except Exception as error:  # Unpickling can raise anything.

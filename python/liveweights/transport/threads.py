@@ -1,11 +1,15 @@
 """Calls that talk to a peer, and may never return when it is frozen."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+from liveweights.errors import Conflict, Kind
+
 T = TypeVar("T")
+_POLL_SECONDS = 0.1
 
 
 def spawn(work: Callable[..., T], *arguments: Any) -> Future[T]:
@@ -22,9 +26,17 @@ def spawn(work: Callable[..., T], *arguments: Any) -> Future[T]:
     return future
 
 
-def within(seconds: float, call: Callable[[], T]) -> T:
-    """Raises TimeoutError, and leaves the call behind on its thread until the peer answers or ends."""
-    result = spawn(call)
-    if not wait([result], seconds).done:
-        raise TimeoutError(f"the peer was silent for {seconds:g} seconds")
+def never() -> bool:
+    """The `cancelled` of a wait that nobody can abort."""
+    return False
+
+
+def within(seconds: float, call: Callable[[], T], cancelled: Callable[[], bool] = never) -> T:
+    """Raises TimeoutError or, once `cancelled`, Conflict. The call stays on its thread until the peer answers."""
+    result, deadline = spawn(call), time.monotonic() + seconds
+    while not wait([result], min(deadline - time.monotonic(), _POLL_SECONDS)).done:
+        if cancelled():
+            raise Conflict("The transaction was aborted.", Kind.ABORTED)
+        if time.monotonic() >= deadline:
+            raise TimeoutError(f"the peer was silent for {seconds:g} seconds")
     return result.result()
