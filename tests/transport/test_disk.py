@@ -9,13 +9,16 @@ import torch
 from safetensors.torch import save_file
 
 from liveweights import Publisher, UpdateRefused
+from liveweights.core.tensors import Spec
 from liveweights.errors import from_status
+from liveweights.transport import disk
 from liveweights.transport.disk import Checkpoint
 from tests import toy
 from tests.standin import StandIn
 
 A, B = toy.weights(0), toy.weights(1)
 SINGLE, INDEX, SHARD = "model.safetensors", "model.safetensors.index.json", "model-00002-of-00003.safetensors"
+BIN = "pytorch_model.bin"
 
 
 @pytest.fixture(scope="module")
@@ -52,11 +55,12 @@ def folder(tmp_path):
     return shard(folder)
 
 
-def shard(folder, stem="model", suffix="safetensors", save=save_file):
-    files = {name: f"{stem}-0000{index % 3 + 1}-of-00003.{suffix}" for index, name in enumerate(B)}
+def shard(folder, stem="model", suffix="safetensors", save=save_file, weights=B, count=3, indexed=True):
+    files = {name: f"{stem}-0000{index % count + 1}-of-0000{count}.{suffix}" for index, name in enumerate(weights)}
     for file in set(files.values()):
-        save({name: B[name] for name in B if files[name] == file}, folder / file)
-    (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}, indent=2))
+        save({name: weights[name] for name in weights if files[name] == file}, folder / file)
+    if indexed:
+        (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}, indent=2))
     return folder
 
 
@@ -103,7 +107,48 @@ def beside_an_old_single_file(folder):
     save_file(A, folder / SINGLE)
 
 
+def a_bin(weights):
+    return lambda folder: torch.save(weights, folder / BIN)
+
+
+def an_adapter(b=1.0):
+    factors = {
+        f"base_model.{toy.Q}.lora_A.weight": torch.ones(2),
+        f"base_model.{toy.Q}.lora_B.weight": torch.ones(2) * b,
+    }
+    return lambda folder: save_file(factors, folder / "adapter_model.safetensors")
+
+
+def two_shards(weights):
+    return lambda folder: shard(folder, weights=weights, count=2, indexed=False)
+
+
+def dated(save, seconds):
+    """A second save, so many seconds after what the folder holds."""
+
+    def change(folder):
+        before = set(folder.iterdir())
+        save(folder)
+        for file in folder.iterdir():
+            os.utime(file, (0, 1e9 + seconds * (file not in before)))
+        return folder
+
+    return change
+
+
 GOOD = {
+    "beside an older bin": dated(a_bin(A), -60),
+    "beside older shards": dated(two_shards(A), -60),
+    "merged after its adapter": dated(an_adapter(), -60),
+    "beside an untrained adapter": dated(an_adapter(b=0.0), 60),
+    "the same as a bin": dated(a_bin(B | {toy.HEAD: B[toy.EMBEDDING]}), 60),
+    "the same as a bin in fp32": dated(a_bin({n: t.float() * (1 + 2**-10) for n, t in B.items()}), 60),
+    "the same as a bin in fp16": dated(a_bin({n: (t.float() * (1 + 2**-9.1)).half() for n, t in B.items()}), 60),
+    "the same in other shards": dated(two_shards(B), 60),
+    "beside a bin that git did not fetch": dated(lambda f: (f / BIN).write_text("version https://git-lfs"), 60),
+    "beside a variant": dated(lambda f: save_file(A, f / "model.fp16.safetensors"), 60),
+    "the older save by name": lambda folder: dated(a_bin(A), 60)(folder) / INDEX,
+    "the newer save by name": lambda folder: dated(a_bin(B), 60)(shard(folder, weights=A)) / BIN,
     "shards": lambda folder: None,
     "a trailing slash": lambda folder: f"{folder}/",
     "a relative path": os.path.relpath,
@@ -138,6 +183,43 @@ def test_any_float_is_served_in_the_models_dtype(load, tmp_path, dtype):
 def does(action):
     """For a change that leaves the path as it is."""
     return lambda folder: (action(folder), folder)[1]
+
+
+ONE_STEP = B | {toy.Q: B[toy.Q].flatten().index_fill(0, torch.tensor(77), 9.0).view_as(B[toy.Q])}
+TWO_SAVES = {
+    "an adapter": (an_adapter(), "adapter_model.safetensors"),
+    "a bin": (a_bin(A), BIN),
+    "a bin with one other value": (a_bin(ONE_STEP), BIN),
+    "a bin with another shape": (a_bin(B | {toy.Q: B[toy.Q][1:]}), BIN),
+    "a bin from DDP in fp32": (a_bin({f"module.{name}": tensor.float() for name, tensor in A.items()}), BIN),
+    "bin shards": (lambda f: shard(f, "pytorch_model", "bin", torch.save, A), "pytorch_model-00001-of-00003.bin"),
+    "shards with no index": (two_shards(A), "model-00001-of-00002.safetensors"),
+    "a save that stopped": (lambda f: save_file({toy.Q: A[toy.Q]}, f / "model-1-of-9.safetensors"), "model-1-of-9"),
+}
+
+
+@pytest.mark.parametrize("seconds", [0, 60], ids=["as old", "newer"])
+@pytest.mark.parametrize("first", [INDEX, SINGLE])
+@pytest.mark.parametrize(("save", "second"), TWO_SAVES.values(), ids=TWO_SAVES)
+def test_a_folder_with_two_saves_is_refused_with_both_named(load, folder, save, second, first, seconds):
+    if first == SINGLE:
+        save_file(B, emptied(folder) / SINGLE)
+    with pytest.raises(UpdateRefused) as raised:
+        load(dated(save, seconds)(folder))
+    assert raised.value.kind == "file" and f"{first} " in str(raised.value) and second in str(raised.value)
+    assert disk.read_specs(folder) == {name: Spec.of(tensor) for name, tensor in B.items()}
+
+
+def test_large_saves_are_compared_by_a_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "_COMPARED_ELEMENTS", 0)
+    old = torch.randn(1000, 1000, generator=torch.Generator().manual_seed(0)).bfloat16()
+    save_file({"w": old}, tmp_path / SINGLE)
+    assert torch.equal(Checkpoint(dated(a_bin({"w": old}), 60)(tmp_path)).tensors["w"], old)
+    new = old.clone()
+    new.view(-1)[50::101] += 1  # As in an RL step, 1% of the values change.
+    torch.save({"w": new}, tmp_path / BIN)
+    with pytest.raises(UpdateRefused, match="two ways"):
+        Checkpoint(tmp_path)
 
 
 BAD = {

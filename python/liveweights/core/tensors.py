@@ -1,7 +1,7 @@
-"""The words that every layer uses for tensors."""
+"""The types in which tensors pass from a transport to the worker, and small helpers for their bytes."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,6 +69,8 @@ class Feed:
     """Everything that will come, where that is known before it does."""
     digest: str | None = None
     """What the sender says that the model will be. Set by the time that `buckets` ends."""
+    confirm: Callable[[], None] = lambda: None
+    """Raises if the memory behind the buckets changed, as a file's can. For a reader that goes back to them later."""
 
 
 def buckets_of(tensors: NamedTensors, nbytes: int = 16 << 20) -> Iterator[Bucket]:

@@ -94,7 +94,9 @@ def gather_jointly(
         raise UpdateRefused(f"timeout: expected a positive, finite number of seconds, got {timeout}.")
     selection = _Selection(rename, keep)
     if isinstance(weights, str | os.PathLike):
-        weights = list(Checkpoint(weights))
+        weights = Checkpoint(weights)
+    if isinstance(weights, Checkpoint):
+        return _deliver_files(weights, selection, deliver), False
     if isinstance(weights, torch.nn.Module):
         module = ModuleTensors(weights)
         collective, select = module.collective, lambda: selection.add_module(module)
@@ -143,6 +145,18 @@ def _gather_on_each_rank(call: ranks.JointCall, selection: "_Selection", deliver
         return _deliver(deliver, specs, TensorStream(tensors(), selection.tied_names))
     deque(tensors(), maxlen=0)
     return cast(T, None)  # Only rank 0's result counts.
+
+
+def _deliver_files(checkpoint: Checkpoint, selection: "_Selection", deliver: Deliver[T]) -> T:
+    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        yield from selection.read(RankTensor.read)
+        checkpoint.confirm()  # Before the stream ends, since `deliver` commits after that.
+
+    try:
+        return _deliver(deliver, selection.add_pairs(checkpoint).specs, TensorStream(tensors(), {}))
+    except Exception:
+        checkpoint.confirm()  # A changed file is the cause of whatever was then found wrong with its bytes.
+        raise
 
 
 def _deliver(deliver: Deliver[T], specs: dict[str, Spec] | None, stream: TensorStream) -> T:

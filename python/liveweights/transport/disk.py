@@ -1,36 +1,43 @@
 """Checkpoints on disk: safetensors or `pytorch_model.bin`, sharded or not, in a folder or on the hub."""
 
+import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
-import safetensors.torch
 import torch
 
-from liveweights.core.tensors import Spec
+from liveweights.core.tensors import Bucket, Feed, Spec, buckets_of
 from liveweights.errors import Kind, UpdateRefused, some
+from liveweights.transport.mapped import MappedFile
 
 # In order of preference. A Trainer's optimizer.pt and training_args.bin match none of them.
 _LAYOUTS = (("model.safetensors", "*.safetensors"), ("pytorch_model.bin", "pytorch_model*.bin"))
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# What a save of the whole model writes. Variants such as model.fp16.safetensors are other models on purpose.
+_SAVED_FILE = re.compile(r"(pytorch_)?model(\.safetensors)?([-_]\d+([-_]of[-_]\d+)?)?\.(safetensors|bin)")
+# Two saves are compared whole up to this size, and past it by evenly spaced runs of each tensor.
+_COMPARED_ELEMENTS = 1 << 24
+_RUNS, _SHORTEST_RUN = 4, 1024
 
 
 class Checkpoint:
-    """The tensors of a checkpoint, mapped and not yet read. Opening it checks that every file is whole."""
+    """The tensors of a checkpoint, mapped and not yet read, in a trainer or on a server rank's helper thread.
+
+    Opening it checks that every file is whole, and that a folder can be read in only one way. Keep it for as long as
+    its tensors are read, and then call `confirm`: a file that is cut short meanwhile reads as zeros.
+    """
 
     def __init__(self, path: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.tensors: dict[str, torch.Tensor] = {}
-        try:
-            files = _weight_files(locate(os.fspath(path), revision))
-        except OSError as error:
-            raise UpdateRefused(f"{error.filename}: {error.strerror}.", Kind.FILE) from error
-        for file in files:
-            tensors = _map(file)
-            if twice := tensors.keys() & self.tensors.keys():
-                raise UpdateRefused(f"{file}: another file in the folder also holds {some(sorted(twice))}.", Kind.FILE)
-            self.tensors |= tensors
+        with _file_errors():
+            place = locate(os.fspath(path), revision)
+            self._files = [MappedFile(file) for file in _weight_files(place)]
+            self.tensors = _joined(self._files)
+            if place.is_dir():
+                _refuse_a_second_save(place, self._files, self.tensors)
 
     @property
     def specs(self) -> dict[str, Spec]:
@@ -38,6 +45,29 @@ class Checkpoint:
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         return iter(self.tensors.items())
+
+    def confirm(self) -> None:
+        """Raises, naming the file, if one has changed since it was opened."""
+        for file in self._files:
+            file.confirm()
+
+
+def receive(path: str | os.PathLike[str]) -> Feed:
+    """A server rank's end. The buckets end cleanly only if no file changed until then."""
+    checkpoint = Checkpoint(path)
+
+    def buckets() -> Iterator[Bucket]:
+        yield from buckets_of(checkpoint)
+        checkpoint.confirm()
+
+    return Feed(buckets=buckets(), specs=checkpoint.specs, confirm=checkpoint.confirm)
+
+
+def read_specs(path: str | os.PathLike[str]) -> dict[str, Spec]:
+    """Only names, shapes and dtypes. A second save in the folder is no obstacle: the preferred one is described."""
+    with _file_errors():
+        files = [MappedFile(file) for file in _weight_files(locate(os.fspath(path)))]
+    return {name: Spec.of(tensor) for name, tensor in _joined(files).items()}
 
 
 def locate(path: str, revision: str | None = None) -> Path:
@@ -103,14 +133,91 @@ def _shards(index: Path) -> list[Path]:
     return files
 
 
-def _map(file: Path) -> dict[str, torch.Tensor]:
-    if not file.exists():
-        raise UpdateRefused(f"{file} is a link to {file.resolve()}, which is gone.", Kind.FILE)
+@contextlib.contextmanager
+def _file_errors() -> Iterator[None]:
     try:
-        if file.suffix == ".safetensors":
-            return safetensors.torch.load_file(file)
-        tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-        return {name: tensor.detach() for name, tensor in tensors.items()}
-    except Exception as error:  # Each format has error types of its own for a damaged file.
-        reason = str(error).strip().partition("\n")[0]
-        raise UpdateRefused(f"{file} is cut short or is not a file of plain tensors ({reason}).", Kind.FILE) from error
+        yield
+    except OSError as error:
+        raise UpdateRefused(f"{error.filename}: {error.strerror}.", Kind.FILE) from error
+
+
+def _joined(files: list[MappedFile]) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = {}
+    for file in files:
+        if twice := file.tensors.keys() & tensors.keys():
+            raise UpdateRefused(f"{file.path}: another file in the folder also holds {some(sorted(twice))}.", Kind.FILE)
+        tensors |= file.tensors
+    return tensors
+
+
+def _refuse_a_second_save(folder: Path, read: list[MappedFile], tensors: dict[str, torch.Tensor]) -> None:
+    """A file that is not read does no harm if it is older than those that are, or holds the same weights."""
+    newest, first = max(file.modified for file in read), read[0].path
+    if len(read) > 1 or "-of-" in first.name:
+        main = _LAYOUTS[first.suffix == ".bin"][0]
+        first = index if (index := folder / f"{main}.index.json").exists() else first
+    for path in sorted(set(folder.iterdir()) - {file.path for file in read}):
+        if not (path.name in _ADAPTER_FILES or _SAVED_FILE.fullmatch(path.name)):
+            continue
+        try:
+            if path.stat().st_mtime_ns < newest:
+                continue
+            other = MappedFile(path)
+        except (
+            OSError,
+            UpdateRefused,
+        ):  # Such as a pointer that Git LFS has not fetched: not a way to read the folder.
+            continue
+        if path.name in _ADAPTER_FILES:
+            if _is_trained(other.tensors):
+                raise UpdateRefused(
+                    f"{folder} can be read in two ways: as the base weights in {first.name} alone, or with the adapter "
+                    f"in {path.name}. For the adapter, load it with PEFT and publish that model, or save the result of "
+                    f"merge_and_unload(). For the weights alone, remove the adapter{_or_name(first, len(read))}.",
+                    Kind.FILE,
+                )
+        elif name := _first_difference(tensors, other.tensors):
+            raise UpdateRefused(
+                f"{folder} can be read in two ways: {first.name} and {path.name} differ in {name}, and the second is "
+                "not older. Remove the files of the save that is not meant, or give the path of the other's index "
+                "or single file.",
+                Kind.FILE,
+            )
+
+
+def _or_name(first: Path, files: int) -> str:
+    return f", or give the path {first}" if files == 1 or first.suffix == ".json" else ""
+
+
+def _is_trained(adapter: dict[str, torch.Tensor]) -> bool:
+    """PEFT starts one factor of each LoRA pair at zero, and until that moves the adapter changes nothing."""
+    nonzero_at_start = ("lora_A", "lora_embedding_B")
+    return any(tensor.any() for name, tensor in adapter.items() if not any(part in name for part in nonzero_at_start))
+
+
+def _first_difference(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> str | None:
+    run = max(_COMPARED_ELEMENTS // max(len(ours), 1) // _RUNS, _SHORTEST_RUN)
+    is_small = sum(tensor.numel() for tensor in ours.values()) <= _COMPARED_ELEMENTS
+    for saved_as, other in theirs.items():
+        name = saved_as.removeprefix("module.").removeprefix("_orig_mod.")  # As DDP and torch.compile save it.
+        if (tensor := ours.get(name)) is None:
+            continue
+        if tensor.shape != other.shape:
+            return name
+        pair = [each.reshape(-1) for each in (tensor, other)]
+        if not is_small and tensor.numel() > _RUNS * run:
+            pair = [each.unfold(0, run, (len(each) - run) // (_RUNS - 1)) for each in pair]
+        if not _same_values(*pair):
+            return name
+    return None
+
+
+def _same_values(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Two dtypes hold the same values if they differ by no more than their rounding."""
+    if one.dtype == other.dtype:
+        return torch.equal(one.contiguous().view(torch.uint8), other.contiguous().view(torch.uint8))
+    if not all(each.is_floating_point() and each.element_size() > 1 for each in (one, other)):
+        return True  # One is quantized, so its values mean something only beside its scales.
+    formats = [torch.finfo(each.dtype) for each in (one, other)]
+    rtol, atol = sum(each.eps for each in formats) / 2, max(each.tiny * each.eps for each in formats)
+    return torch.allclose(one.float(), other.float(), rtol * 1.01, atol, equal_nan=True)
