@@ -7,12 +7,14 @@ It needs no SGLang: the model is a toy with fused weights, of 12 * hidden**2 byt
 """
 
 import argparse
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator
 
 import torch
 
+from liveweights import ops
 from liveweights.core.tensors import as_bytes, buckets_of
 from tests import toy
 from tests.worker.world import World
@@ -32,23 +34,25 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def measure(device: torch.device, shadow: str, hidden: int) -> Iterator[Row]:
-    world = World(device=device, hidden=hidden, shadow=device if shadow == "device" else "cpu", swaps=False)
+    world = World(device=device, hidden=hidden, shadow="auto" if shadow == "device" else "host", swaps=False)
     rank, model, checkpoint = world.ranks[0], world.models[0], toy.weights(1, hidden)
     for sender, place in (("host", "cpu"), ("device", device)):
         sent = {name: tensor.to(place) for name, tensor in checkpoint.items()}
 
         def stage(sent: dict[str, torch.Tensor] = sent) -> None:
+            world.abort()
             world.begin()
             world.stage(buckets_of(sent.items()))
-            rank.transaction.vote()
+            world.call(ops.Vote())
 
         load = seconds(lambda sent=sent: model.load(sent.items()), device)
         yield f"Stage from the {sender} into a {shadow} shadow", seconds(stage, device), "unchecked load", load
 
     lives = [as_bytes(storage) for storage in world.surveys[0].storages]
-    twins = [as_bytes(rank.shadow(storage)) for storage in world.surveys[0].storages]
-    copy = seconds(lambda: [live.copy_(twin, True) for live, twin in zip(lives, twins, strict=True)], device)
-    yield f"Pause with a {shadow} shadow", seconds(rank.transaction.commit, device), "one copy from it", copy
+    spares = [as_bytes(rank.shadow(storage)) for storage in world.surveys[0].storages]
+    copy = seconds(lambda: [live.copy_(spare, True) for live, spare in zip(lives, spares, strict=True)], device)
+    exchange = functools.partial(rank.shadow.exchange, world.surveys[0].storages)
+    yield f"Pause with a {shadow} shadow", seconds(exchange, device), "one copy from it", copy
     if shadow == "device":
         yield "Digest of serving memory", seconds(world.read, device), "one copy on the device", copy
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from liveweights.core import digest
-from liveweights.core.memory import TAGS
 from liveweights.errors import UpdateRefused
+from liveweights.protocol import TAGS
 
 VERSIONS = st.integers(0, 2)
 SOME_TAGS = st.none() | st.lists(st.sampled_from(TAGS), min_size=1, max_size=2)

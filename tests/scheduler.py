@@ -1,30 +1,27 @@
-"""What stands in for SGLang's scheduler and tokenizer manager, around the real manager and `core`."""
+"""What stands in for SGLang's scheduler and tokenizer manager, around the real `worker`."""
 
 import asyncio
+import base64
 import os
 import pickle
 import queue
 import threading
 import time
-from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 import torch
+import torch.distributed as dist
 
-from liveweights.core import pages
-from liveweights.core.memory import KV_CACHE, WEIGHTS
+from liveweights.core.tensors import as_bytes
+from liveweights.protocol import KV_CACHE, WEIGHTS, Join
 from liveweights.transport.groups import Groups, form_own
 from liveweights.worker.manager import WeightManager
 from liveweights.worker.model import all_storages
-from liveweights.worker.rank import Rank
-from liveweights.worker.served import Contents, Served, digest_of
-from liveweights.worker.shadow import Shadow
 from liveweights.worker.sources import Sources
-from liveweights.worker.survey import METHODS, survey
+from liveweights.worker.startup import LoadedModel, start_rank
 from liveweights.worker.tasks import Tasks
-from tests import toy
 
-CPU = torch.device("cpu")
 STEP_SECONDS = 0.002
 
 
@@ -36,74 +33,96 @@ class Request:
     done: Future = field(default_factory=Future)
 
 
+def start_replica(models, manifests, settings, version="default", replica=0, replicas=1):
+    """A scheduler for each TP rank's model, in one gloo group. The first takes the calls, and passes them on."""
+    store, size = dist.HashStore(), len(models)
+    join = Join(group="tp", address="127.0.0.1", port=1, rank_offset=1, world_size=size, backend="gloo")
+    with ThreadPoolExecutor(size) as pool:
+        groups = list(pool.map(lambda rank: size > 1 and form_own(join, store, rank, 120).backend, range(size)))
+    loaded = [LoadedModel(model=m, manifest=each, version=version) for m, each in zip(models, manifests, strict=True)]
+    schedulers = [Scheduler(*pair, settings, replica, replicas) for pair in zip(loaded, groups, strict=True)]
+    schedulers[0].others = schedulers[1:]
+    for scheduler in schedulers:
+        scheduler.manager = scheduler.built.result(120)
+    return schedulers
+
+
 class Scheduler(threading.Thread):
-    """One replica at TP 1. It is also the manager's `Generation`, `Runners` and `Saver`."""
+    """One rank. It is also its manager's `Generation`, `Runners` and `Saver`."""
 
     frees, backs_up, always_keeps = frozenset([WEIGHTS, KV_CACHE]), False, False
     form_group = staticmethod(form_own)
 
-    def __init__(self, settings, checkpoint, kind, replica, replicas):
+    def __init__(self, loaded, group, settings, replica, replicas):
         super().__init__(daemon=True)
-        self.model = toy.Toy(len(checkpoint[toy.NORM]), kind=kind)
-        self.model.load(checkpoint.items())
-        self.model.pack()
-        self.settings, self.replica, self.replicas = settings, replica, replicas
-        self.version, self.paused, self.running = "default", False, []
-        self._inbox, self.built = queue.SimpleQueue(), Future()
+        self.model, self.version, self.paused, self.running = loaded.model, loaded.version, False, []
+        self.others, self.built = [], Future()
+        self._inbox, self._build = queue.SimpleQueue(), (loaded, group or None, settings, replica, replicas)
         self.start()
-        self.manager = self.built.result(120)
 
-    def tell(self, errand):
-        """Have it run a function between two steps, or with None end."""
-        self._inbox.put(errand)
-        os.eventfd_write(self.manager.tasks.news, 1)
+    def tell(self, function):
+        """Have this rank run a function between two steps, or with None have all ranks end."""
+        self._on_all(function and (lambda scheduler: scheduler is self and function()))
+
+    def submit(self, requested):
+        """A future of the replica's outcome."""
+        reply = Future()
+        reply.set_running_or_notify_cancel()
+        self._on_all(lambda each: each.manager.submit(requested, reply.set_result if each is self else lambda _: None))
+        return reply
 
     def run(self):
         try:
-            manager = self._build()
+            manager = self._start_manager(*self._build)
         except Exception as error:
             self.built.set_exception(error)
             return
         self.built.set_result(manager)
+        tasks = manager.tasks
         while True:
-            steps = self.running and not (self.paused or manager.writing or manager.unavailable)
+            call, steps = self._inbox.get() if tasks.rank else self._next(manager)
+            for other in self.others:
+                other._inbox.put((call, steps))
             if steps:
                 self._step()
-            manager.tasks.tick(0.0 if steps or not self._inbox.empty() else 0.2)
-            if not self._inbox.empty() or not (steps or manager.tasks.pending):
-                if (errand := self._inbox.get()) is None:
-                    return
-                errand()
+            tasks.tick(0.0 if steps or call != self._nothing else 0.2 if tasks.size == 1 else 0.002)
+            if call is None:
+                return
+            call(self)
 
-    def _build(self):
-        settings, tasks = self.settings, Tasks(None, CPU)
-        found = survey(self.model, toy.manifest(self.model.hidden, settings.strict), tasks.gather, 0)
-        method = max(found.method, settings.staging, "plan" if settings.strict else "loader", key=METHODS.index)
-        served = Served(
-            role="target", model=self.model, survey=found, method=method, contents=Contents(version=self.version)
-        )
-        served.contents = replace(served.contents, digest=digest_of([served.read()]))
-        rank = Rank(
-            served={"target": served},
-            shadow=Shadow(CPU, swaps=settings.commit == "auto"),
-            saver=self,
-            between_steps=tasks.between_steps,
-            stash_folder=settings.stash_folder,
-        )
+    @staticmethod
+    def _nothing(scheduler):
+        """A step without a call."""
+
+    def _on_all(self, call):
+        self._inbox.put(call)
+        os.eventfd_write(self.manager.tasks.news, 1)
+
+    def _next(self, manager):
+        steps = self.running and not (self.paused or manager.writing or manager.unavailable)
+        is_busy = (steps or manager.tasks.pending) and self._inbox.empty()
+        return self._nothing if is_busy else self._inbox.get(), bool(steps)
+
+    def _start_manager(self, loaded, group, settings, replica, replicas):
+        device = next(self.model.modules[0].parameters()).device
+        tasks = Tasks(group, device)
+        rank = start_rank({"target": loaded}, settings, tasks, self, device_memory=torch.cuda.mem_get_info)
         sources = Sources(
             groups=Groups(settings.timeout),
             loads=pickle.loads,
             custom_loaders={},
-            device=CPU,
-            device_key=f"CPU-{self.replica}",
+            device=device,
+            device_key=f"CPU-{replica * tasks.size + tasks.rank}",
             timeout=settings.timeout,
-            replica=self.replica,
-            replicas=self.replicas,
+            tp_rank=tasks.rank,
+            tp_size=tasks.size,
+            replica=replica,
+            replicas=replicas,
         )
         return WeightManager(rank=rank, tasks=tasks, sources=sources, generation=self, runners=self)
 
     def _step(self):
-        token = self.model.forward()
+        token = sum(self.manager.tasks.gather(self.model.forward()))
         time.sleep(STEP_SECONDS)
         for request in list(self.running):
             request.tokens.append(token)
@@ -117,7 +136,7 @@ class Scheduler(threading.Thread):
             self.running.pop().done.set_result("abort")
 
     def settle(self, retract):
-        """There is no device to wait for and no KV to drop."""
+        """There is no KV to drop."""
 
     def switched(self, role, commit):
         self.version = commit.version or self.version
@@ -136,31 +155,32 @@ class Scheduler(threading.Thread):
         """No mode forbids it."""
 
     def pause(self, tag):
+        """Leaves nothing of the weights, down to the smallest tensor."""
         if tag == WEIGHTS:
-            pages.give_back(all_storages(self.model.modules))
+            models = [served.model for served in self.manager.rank.served.values()]
+            for storage in all_storages([module for model in models for module in model.modules]):
+                as_bytes(storage).fill_(0x11)
 
     def resume(self, tag):
-        """The pages come back when they are touched."""
+        """The memory never left."""
 
 
 class Link:
-    """The service's `Link` to some schedulers."""
+    """The service's `Link` to the first rank of each replica."""
 
-    device, tp_size, single_host = "cpu", 1, True
+    device, single_host, started_from = "cpu", True, ("toy", None)
 
     def __init__(self, schedulers):
         self.schedulers = schedulers
         self.count = self.dp_size = len(schedulers)
+        self.tp_size = schedulers[0].manager.tasks.size
         self.paused, self.origin = False, ("toy", "auto")
 
     async def call(self, requested):
-        async def ask(scheduler):
-            reply = Future()
-            reply.set_running_or_notify_cancel()
-            scheduler.tell(lambda: scheduler.manager.submit(requested, reply.set_result))
-            return await asyncio.wrap_future(reply)
+        return await asyncio.gather(*(asyncio.wrap_future(each.submit(requested)) for each in self.schedulers))
 
-        return await asyncio.gather(*map(ask, self.schedulers))
+    def payloads(self, serialized):
+        return [base64.b64decode(payload, validate=True) for payload in serialized]
 
     def abort_all(self):
         for scheduler in self.schedulers:
@@ -169,7 +189,7 @@ class Link:
     def switched(self, version, origin):
         self.origin = origin or self.origin
 
-    def pause(self, paused):
+    async def pause(self, paused):
         self.paused = paused
         for scheduler in self.schedulers:
             scheduler.tell(lambda scheduler=scheduler: setattr(scheduler, "paused", paused))

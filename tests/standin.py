@@ -1,43 +1,76 @@
-"""A server without SGLang: the real core, manager, service and routes, on the toy model.
+"""A server without SGLang: the real `worker` and `control`, on the toy model.
 
 It starts on `toy.weights(0)` under the label "default". Each token that it generates is `toy.token` of what it serves.
 `StandIn` runs in this process. `StandInProcess` can be killed or frozen.
 """
 
 import asyncio
+import base64
 import itertools
 import json
+import pickle
 import select
 import socket
 import subprocess
 import sys
 import threading
+from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
-import msgspec
 import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
-from liveweights import ops
-from liveweights.control import web
+from liveweights.control import stock, web
 from liveweights.control.gate import NotServing
-from liveweights.control.routes import ROUTES, Route
 from liveweights.control.service import Service
-from liveweights.protocol import DiskSource, Done
 from liveweights.settings import Settings
 from tests import scheduler, toy
 
 
+@dataclass
+class _Stock:
+    """The fields of stock's requests, with its defaults."""
+
+    group_name: str = ""
+    model_path: str = ""
+    serialized_named_tensors: list[str] | None = None
+    load_format: str | None = None
+    selector: str = "all"
+    mode: str = "abort"
+    weight_version: str | None = None
+    new_version: str = ""
+    flush_cache: bool = True
+    torch_empty_cache: bool = False
+    recapture_cuda_graph: bool = False
+
+
+_STOCK_METHODS = [
+    "begin_weight_update",
+    "destroy_weights_update_group",
+    "end_weight_update",
+    "update_weight_version",
+    "update_weights_from_disk",
+    "update_weights_from_tensor",
+]
+
+
 class _Client:
     url: str
+    tp = 1
 
     def post(self, path, body=None, timeout=60):
         return httpx.post(f"{self.url}{path}", json=body or {}, timeout=timeout, trust_env=False, verify=False)
 
     def generate(self, tokens=1):
         return self.post("/generate", {"input_ids": [1], "sampling_params": {"max_new_tokens": tokens}})
+
+    def send(self, tensors, **fields):
+        """A stock bucket, with the same payload for each TP rank."""
+        payloads = [base64.b64encode(pickle.dumps(list(tensors.items()))).decode()] * self.tp
+        return self.post("/update_weights_from_tensor", {"serialized_named_tensors": payloads, **fields})
 
     def token(self):
         return self.generate().raise_for_status().json()["output_ids"][0]
@@ -55,9 +88,14 @@ class _Client:
 class StandIn(_Client):
     """`node` is the host that it claims to be on, `kind` is the toy's, and `settings` are fields of `Settings`."""
 
-    def __init__(self, *, hidden=64, kind="plain", replicas=1, node=None, port=0, **settings):
+    def __init__(self, *, hidden=64, kind="plain", replicas=1, tp=1, node=None, port=0, **settings):
         settings, checkpoint = Settings(**{"timeout": 30.0, **settings}), toy.weights(0, hidden)
-        self.schedulers = [scheduler.Scheduler(settings, checkpoint, kind, i, replicas) for i in range(replicas)]
+        self.tp, self.ranks = tp, []
+        for replica in range(replicas):
+            models = [toy.started(checkpoint, kind=kind, rank=rank, size=tp) for rank in range(tp)]
+            manifests = [toy.manifest(hidden, settings.strict)] * tp
+            self.ranks += scheduler.start_replica(models, manifests, settings, "default", replica, replicas)
+        self.schedulers = self.ranks[::tp]
         self.link = scheduler.Link(self.schedulers)
         self.service = Service(self.link, settings)
         self.service._host = node or self.service._host
@@ -66,11 +104,12 @@ class StandIn(_Client):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self._server = uvicorn.Server(uvicorn.Config(self._app(), log_config=None, timeout_graceful_shutdown=1))
-        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve(listener)), daemon=True)
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._server.serve([listener])), daemon=True)
         self._thread.start()
 
     def wait_ready(self):
         """Its socket listens from the start, so a request simply waits."""
+        self.service.wait_until_ready()
         return self
 
     def stop(self):
@@ -79,21 +118,31 @@ class StandIn(_Client):
         for each in self.schedulers:
             each.tell(None)
 
-    async def _serve(self, listener):
-        await self.service.replicas.state()
-        if store := self.service.replicas.settings.follow:
-            self._following = asyncio.create_task(self.service.follower.follow(store))
-            await asyncio.to_thread(self.service.follower.level.wait, 60)
-        await self._server.serve([listener])
-
     def _app(self):
         app = FastAPI()
-        web.add_routes(app, self.service, ROUTES | _STOCK_ROUTES, lambda endpoint: endpoint)
-        app.add_middleware(web.Availability, service=self.service)
+        for method in _STOCK_METHODS:
+            app.add_api_route(f"/{method}", self._stock(method), methods=["POST"])
+        app.add_api_route("/pause_generation", self._pause, methods=["POST"])
+        app.add_api_route("/continue_generation", self._continue, methods=["POST"])
+        web.install(app, self.service, lambda endpoint: endpoint)
         app.add_api_route("/generate", self._generate, methods=["POST"])
         for path in ("/ready", "/health"):
             app.add_api_route(path, lambda: {})
         return app
+
+    def _stock(self, method):
+        async def endpoint(obj: _Stock, request: Request):
+            reply = await stock.METHODS[method](SimpleNamespace(liveweights=self.service), obj, request)
+            success, message, *_ = reply or (True, "")
+            return JSONResponse({"success": success, "message": message}, 200 if success else 400)
+
+        return endpoint
+
+    async def _pause(self, obj: _Stock, request: Request):
+        await self.service.pause("in_place", lambda: self.link.pause(True))
+
+    async def _continue(self, obj: _Stock, request: Request):
+        await self.service.continue_generation(lambda: self.link.pause(False))
 
     async def _generate(self, http: Request):
         body, replica = await http.json(), next(self._turns)
@@ -116,36 +165,6 @@ class StandIn(_Client):
             "output_token_logprobs": [(0.0, token, None) for token in request.tokens],
         }
         return {"text": "", "output_ids": request.tokens, "meta_info": meta}
-
-
-class _Stock(msgspec.Struct):
-    group_name: str = ""
-    model_path: str = ""
-    weight_version: str | None = None
-
-
-def _stock(act):
-    async def handle(service, body):
-        if (work := act(service, body)) is not None:
-            await work
-        return Done("Success")
-
-    return Route(_Stock, handle)
-
-
-def _from_disk(service, body):
-    commit = ops.Commit(version=body.weight_version, in_flight="drain")
-    return service.sessions.bucket(DiskSource(path=body.model_path), None, commit)
-
-
-_STOCK_ROUTES = {
-    "/destroy_weights_update_group": _stock(lambda service, body: service.leave(body.group_name)),
-    "/begin_weight_update": _stock(lambda service, _: service.sessions.begin("target")),
-    "/end_weight_update": _stock(lambda service, _: service.sessions.end()),
-    "/update_weights_from_disk": _stock(_from_disk),
-    "/pause_generation": _stock(lambda service, _: service.replicas.link.pause(True)),
-    "/continue_generation": _stock(lambda service, _: service.replicas.link.pause(False)),
-}
 
 
 class StandInProcess(_Client):

@@ -30,16 +30,24 @@ def manifest(hidden=64, strict=True):
     return Manifest(specs=specs | {IGNORED: Spec((4,), torch.float32)}, aliases={HEAD: EMBEDDING}, strict=strict)
 
 
-def token(checkpoint, kind="plain"):
+def started(checkpoint, make=None, **arguments):
+    """A cold start."""
+    model = (make or Toy)(**{"hidden": len(checkpoint[NORM])} | arguments)
+    model.load(checkpoint.items())
+    model.pack()
+    return model
+
+
+def token(checkpoint, kind="plain", size=1):
     """What a model that started on this checkpoint says."""
-    toy = Toy(len(checkpoint[NORM]), kind=kind)
-    toy.load(checkpoint.items())
-    toy.pack()
-    return toy.forward()
+    return sum(started(checkpoint, kind=kind, rank=rank, size=size).forward() for rank in range(size))
 
 
 class Toy:
-    """A `core.model.Model`. Kind "derived" computes a tensor as it loads, and "repacked" changes one after loading."""
+    """A `worker.model.Model`. Kind "derived" computes a tensor as it loads, and "repacked" changes one after loading.
+
+    "packed for good" does that too, and like most of SGLang's quantization methods cannot undo it.
+    """
 
     def __init__(self, hidden=64, rank=0, size=1, kind="plain", device="cpu"):
         self.hidden, self.rank, self.size, self.kind = hidden, rank, size, kind
@@ -77,10 +85,17 @@ class Toy:
             self.root.scale.copy_(self.root.get_parameter(NORM) + 1)
 
     def pack(self):
-        if self.kind == "repacked":
-            self.root.get_parameter(NORM).data.neg_()
+        if self.kind in ("repacked", "packed for good"):
+            self._roll(1)
 
-    unpack = pack
+    def unpack(self):
+        if self.kind == "repacked":
+            self._roll(-1)
+
+    def _roll(self, places):
+        """So that packing twice, or in place of unpacking, shows."""
+        weight = self.root.get_parameter(NORM).data
+        weight.copy_(weight.roll(places))
 
     def forward(self):
         """A token that depends on every bit that this rank holds."""

@@ -1,4 +1,4 @@
-"""What the tokenizer manager asks of the schedulers. Tensors never travel here, only where to find them."""
+"""What the front end asks of the schedulers, and their answer. Tensors never travel here, only where to find them."""
 
 import uuid
 from typing import Any
@@ -7,9 +7,12 @@ from msgspec import Struct, field
 
 from liveweights import protocol
 from liveweights.protocol import Digests, Failure, InFlight, ManifestInfo, Receipt, Role, State
+from liveweights.states import Framing, Writing
 
 
 class BucketSource(Struct, tag="distributed"):
+    """A stock broadcast: the tensors that will come on a group."""
+
     group: str
     names: list[str]
     dtypes: list[str]
@@ -18,6 +21,8 @@ class BucketSource(Struct, tag="distributed"):
 
 
 class TensorSource(Struct, tag="tensor"):
+    """Stock's serialized tensors, with a payload for each rank."""
+
     payloads: list[bytes]
     load_format: str | None
 
@@ -27,6 +32,8 @@ class TensorSource(Struct, tag="tensor"):
 
 
 class IpcSource(Struct, tag="ipc"):
+    """checkpoint-engine's sockets, by device."""
+
     addresses: dict[str, str]
 
 
@@ -42,25 +49,24 @@ Source = (
 
 
 class Op(Struct, tag=True, kw_only=True):
-    pass
+    """An operation. Every rank of every replica runs it."""
 
 
 class Begin(Op, kw_only=True):
+    """Open a transaction. `base` and `aliases` are those of `protocol.Publish`."""
+
     id: str
-    role: Role
-    partial: bool
-    in_place: bool = False
-    deferred: bool = False
-    loose: bool = False
+    role: Role = "target"
+    framing: Framing = Framing.PUBLISH
+    writing: Writing = Writing.SHADOW
+    partial: bool = False
     base: str | None = None
     aliases: bool = True
 
 
-class Unpack(Op):
-    """Make repacked weights writable now, for a sender that may write to them directly."""
-
-
 class Stage(Op):
+    """Read a source, check what it yields and write it, as the transaction's `Writing` says."""
+
     source: Source
 
 
@@ -71,11 +77,15 @@ class Discard(Op):
 
 
 class Vote(Op):
+    """Finish staging. It fails unless every rank can commit."""
+
     adopts: bool = True
     """Whether a transaction without buckets means that its sender has written the whole model by its own means."""
 
 
 class Commit(Op, kw_only=True):
+    """Apply `in_flight` to the running requests, and make the staged weights live between two forward steps."""
+
     version: str | None = None
     in_flight: InFlight = "keep"
     flush: bool = False
@@ -92,14 +102,18 @@ class Cancel(Op):
 
 
 class Abort(Op):
-    pass
+    """Drop the open transaction, if there is one."""
 
 
 class Rollback(Op):
+    """Make the previous weights live again."""
+
     commit: Commit
 
 
 class Relabel(Op):
+    """Change the label and not the weights."""
+
     version: str
 
 
@@ -110,50 +124,67 @@ class Evict(Op):
 
 
 class Load(Op):
-    pass
+    """Count the running and waiting requests."""
 
 
 class Describe(Op):
+    """Answer with a model's manifest."""
+
     role: Role
 
 
 class ReadDigests(Op):
+    """Hash each tensor in serving memory."""
+
     role: Role
 
 
 class ReadTensor(Op):
+    """Answer with the first rows of a tensor."""
+
     name: str
     rows: int
 
 
 class Check(Op):
+    """Run SGLang's own weight checker."""
+
     action: str
     allow_quant_error: bool
     skip: list[str] | None
     selector: str
+    names: list[str] | None = None
 
 
 class Release(Op):
+    """Give memory back. `epoch` is that of `Commit`."""
+
     epoch: str
     tags: list[str]
     keep_weights: bool
 
 
 class Resume(Op):
+    """Take released memory again."""
+
     tags: list[str]
 
 
 class JoinGroup(Op):
+    """Form a broadcast group: with a `stock` client, or with a `Publisher`."""
+
     join: protocol.Join
     stock: bool
 
 
 class LeaveGroup(Op):
+    """Close a broadcast group."""
+
     name: str
 
 
 AnyOp = (
-    Begin | Unpack | Stage | Discard | Vote | Commit | Cancel | Abort | Rollback | Relabel | Evict
+    Begin | Stage | Discard | Vote | Commit | Cancel | Abort | Rollback | Relabel | Evict
     | Load | Describe | ReadDigests | ReadTensor | Check | Release | Resume | JoinGroup | LeaveGroup
 )  # fmt: skip
 

@@ -1,10 +1,11 @@
 """What a client and a server say to each other over HTTP."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from msgspec import Meta, Struct, ValidationError, convert
+from msgspec import Meta, Struct, ValidationError, convert, structs
 
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Kind, UpdateRefused, some
 
 T = TypeVar("T")
 
@@ -18,10 +19,16 @@ MAX_BUCKET_BYTES = 64 << 30
 MAX_GROUPS = 256
 MAX_SECONDS = 7 * 86400
 
+SHOWN = 16
+"""How many unwritten tensors a status names."""
+
+WEIGHTS, KV_CACHE, CUDA_GRAPH = TAGS = ("weights", "kv_cache", "cuda_graph")
+
 Role = Literal["target", "draft"]
 InFlight = Literal["keep", "retract", "drain", "abort"]
 Method = Literal["plan", "loader", "in_place"]
 Condition = Literal["ready", "unwritten", "damaged", "released"]
+"""Of the weights, from the best to the worst."""
 Label = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL)]
 Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 Location = Annotated[str, Meta(min_length=1, max_length=MAX_PATH)]
@@ -33,6 +40,21 @@ def checked(kind: type[T], *, strict: bool = True, **fields: Any) -> T:
         return convert(fields, kind, strict=strict)
     except ValidationError as error:
         raise UpdateRefused(f"The request is malformed: {error}.") from None
+
+
+def parse_tags(tags: Sequence[str] | None) -> list[str]:
+    """No tags mean all."""
+    if unknown := [repr(tag[:80]) for tag in tags or () if tag not in TAGS]:
+        raise UpdateRefused(f"Unknown tag {some(unknown)}; expected any of {', '.join(TAGS)}.", Kind.TAG)
+    return [tag for tag in TAGS if not tags or tag in tags]
+
+
+def how_to_resume(tags: Sequence[str]) -> str:
+    return f"Call Publisher.wake(), or /resume_memory_occupation with the tags {', '.join(tags)}."
+
+
+def worst(conditions: Iterable[Condition]) -> Condition:
+    return max(conditions, key=get_args(Condition).index)
 
 
 class Message(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -181,7 +203,7 @@ class ModelStatus(Struct, kw_only=True):
 
 
 class State(Struct, kw_only=True):
-    """What the ranks know."""
+    """What the ranks know of their weights and memory."""
 
     models: dict[Role, ModelStatus]
     can_rollback: bool
@@ -194,6 +216,42 @@ class State(Struct, kw_only=True):
     """The first few."""
     unwritten_count: int
     groups: list[str]
+
+    @staticmethod
+    def merge(states: Sequence["State"]) -> "State":
+        """One state for several ranks or replicas, which has the worst of each field."""
+        first = states[0]
+        models = {
+            role: structs.replace(
+                model,
+                digest=model.digest if all(state.models[role].digest == model.digest for state in states) else None,
+                not_rewritten=max(state.models[role].not_rewritten for state in states),
+            )
+            for role, model in first.models.items()
+        }
+        return structs.replace(
+            first,
+            models=models,
+            can_rollback=all(state.can_rollback for state in states),
+            memory={tag: min(state.memory[tag] for state in states) for tag in TAGS},
+            away=[tag for tag in TAGS if any(tag in state.away for state in states)],
+            weights=worst(state.weights for state in states),
+            unwritten=sorted({name for state in states for name in state.unwritten})[:SHOWN],
+            unwritten_count=max(state.unwritten_count for state in states),
+            groups=[group for group in first.groups if all(group in state.groups for state in states)],
+        )
+
+    def why_unavailable(self) -> str | None:
+        """None when generation may run."""
+        reasons = [f"Released: {', '.join(self.away)}. {how_to_resume(self.away)}"] if self.away else []
+        if self.unwritten_count:
+            cause = {"damaged": "damaged by a failed write in place", "unwritten": "resumed but not reloaded"}
+            more = self.unwritten_count - len(self.unwritten)
+            reasons.append(
+                f"The weights are {cause.get(self.weights, 'gone')}. Unwritten: {', '.join(self.unwritten)}"
+                f"{f' and {more} more' if more > 0 else ''}. Send them with Publisher.publish() or any update route."
+            )
+        return " ".join(reasons) or None
 
 
 class OpenTransaction(Struct, kw_only=True):
@@ -225,6 +283,8 @@ class Status(State, kw_only=True):
     dp_size: int
     host: str | None
     """Equal for the processes that can share a ring."""
+    dropped_vote: OpenTransaction | None = None
+    """The last transaction that had voted here and then expired or was aborted, until the next commit or rollback."""
     revision: int = 1
     """Of the protocol. A server refuses a request's fields that are newer than this."""
 

@@ -11,6 +11,8 @@ from liveweights.protocol import Method, Seconds
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, rename=lambda field: f"LIVEWEIGHTS_{field.upper()}"):
+    """Each process reads them once, as it starts."""
+
     staging: Method = "plan"
     """The fastest way that may be used. A model that needs a more general one gets that."""
     commit: Literal["auto", "copy"] = "auto"

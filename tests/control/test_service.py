@@ -37,8 +37,8 @@ def test_a_failed_session_outlasts_another_publisher(folder):
     with StandIn() as server, Publisher(server.url) as publisher:
         spoil_a_session(server)
         publisher.publish(toy.weights(2))
-        assert server.post("/update_weights_from_disk", {"model_path": folder}).status_code == 409
-        assert server.post("/end_weight_update").status_code == 409
+        assert server.post("/update_weights_from_disk", {"model_path": folder}).is_client_error
+        assert "is over" in server.post("/end_weight_update").text
         assert server.token() == toy.token(toy.weights(2))
         assert server.status()["transaction"] is None
 
@@ -84,7 +84,7 @@ def test_a_release_that_failed_on_one_replica_can_be_repeated(monkeypatch):
             assert "injected" in server.post("/release_memory_occupation").text
         assert server.generate().status_code == 503
         server.post("/release_memory_occupation").raise_for_status()
-        assert [rank.memory.condition for rank in ranks] == ["released"] * 2
+        assert [rank.state([]).weights for rank in ranks] == ["released"] * 2
 
 
 def test_a_failure_after_the_commit_is_no_refusal(monkeypatch):

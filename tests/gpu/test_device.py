@@ -9,17 +9,17 @@ import pytest
 import torch
 import torch.multiprocessing
 
+from liveweights import ops
 from liveweights.core.digest import Job, scan, scan_with_torch
-from liveweights.core.tensors import Piece, as_bytes
+from liveweights.core.tensors import Feed, Piece, as_bytes
 from liveweights.errors import UpdateRefused
 from liveweights.transport import tensor
 from liveweights.worker import loading
 from liveweights.worker.model import all_storages
-from liveweights.worker.tasks import Tasks
 from tests import toy
 from tests.core.test_digest import FLOATS, random_bits, stage_cut
 from tests.worker.test_staging import Requantized, changed, patches
-from tests.worker.world import World, digest_of_checkpoint, pieces
+from tests.worker.world import Given, World, digest_of_checkpoint, pieces
 
 A, B, C = (toy.weights(seed) for seed in range(3))
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")]
@@ -35,6 +35,11 @@ def places(names, *cases):
 DEVICES = places("device", [CUDA])
 SHADOWS = places("device, shadow", [CUDA, CUDA], [CUDA, "cpu"])
 ROUTES = places("device, shadow, sender", *([CUDA, *pair] for pair in itertools.product([CUDA, "cpu"], repeat=2)))
+
+
+def where(shadow):
+    """The setting that puts the shadow on this device."""
+    return "host" if shadow == "cpu" else "auto"
 
 
 def on(device, checkpoint):
@@ -73,7 +78,7 @@ def stall(device):
 
 @ROUTES
 def test_a_captured_graph_sees_the_commit_and_the_rollback(device, shadow, sender):
-    world = World(2, device=device, shadow=shadow, swaps=False)
+    world = World(2, device=device, shadow=where(shadow), swaps=False)
     replay = capture(world)
     world.begin()
     world.stage(pieces(on(sender, B), 1000))
@@ -91,7 +96,7 @@ def test_a_captured_graph_sees_the_commit_and_the_rollback(device, shadow, sende
 @DEVICES
 @pytest.mark.parametrize("model", [{"kind": "derived"}, {"make": Requantized}], ids=["loader", "in place"])
 def test_a_captured_graph_sees_derived_and_requantized_tensors(device, model):
-    world = World(device=device, shadow=device, swaps=False, **model)
+    world = World(device=device, swaps=False, **model)
     replay = capture(world)
     world.update(on(device, B))
     assert replay() == cold(B, **model)
@@ -99,7 +104,7 @@ def test_a_captured_graph_sees_derived_and_requantized_tensors(device, model):
 
 @ROUTES
 def test_nan_is_refused_and_a_delta_is_applied(device, shadow, sender):
-    world = World(2, device=device, shadow=shadow, swaps=False)
+    world = World(2, device=device, shadow=where(shadow), swaps=False)
     with pytest.raises(UpdateRefused, match=f"{toy.Q}: holds NaN"):
         world.update(on(sender, changed(B, toy.Q, float("nan"))))
     assert world.serves(A)
@@ -110,15 +115,15 @@ def test_nan_is_refused_and_a_delta_is_applied(device, shadow, sender):
 
 @SHADOWS
 def test_the_shadow_is_where_it_was_asked_for_and_goes_with_a_release(device, shadow):
-    world = World(device=device, shadow=shadow, swaps=False)
+    world = World(device=device, shadow=where(shadow), swaps=False)
     replay, live = capture(world), world.surveys[0].storages[0]
     for keep in (True, False):
         world.update(B)
-        twin = as_bytes(world.ranks[0].shadow(live))
-        assert twin.device == torch.device(shadow)
-        assert device == shadow or twin.is_pinned()
+        spare = as_bytes(world.ranks[0].shadow(live))
+        assert spare.device == torch.device(shadow)
+        assert device == shadow or spare.is_pinned()
         world.release(keep=keep)
-        assert device == shadow or not twin.is_pinned()
+        assert device == shadow or not spare.is_pinned()
         with pytest.raises(KeyError):
             world.ranks[0].shadow(live)
         world.resume()
@@ -132,25 +137,19 @@ def test_the_shadow_is_where_it_was_asked_for_and_goes_with_a_release(device, sh
 def test_staging_runs_on_a_side_stream_while_the_graph_replays(device, kind, monkeypatch):
     monkeypatch.setattr(loading, "BATCH_BYTES", 1)
     old, new = cold(A, kind=kind), cold(B, kind=kind)
-    tasks = Tasks(None, torch.device(device))
-    world = World(device=device, shadow=device, kind=kind, swaps=False, between_steps=tasks.between_steps)
-    replay, streams = capture(world), []
+    world = World(device=device, kind=kind, swaps=False)
+    replay, streams, seen = capture(world), [], []
 
-    def stage():
+    def stage(transaction):
         for bucket in pieces(on(device, B)):
             stall(device)
-            world.stage([bucket])
-        return device != "cpu" and torch.cuda.current_stream()
+            transaction.stage(Feed(buckets=[bucket]))
+            transaction.staging.between_steps(lambda: seen.append(replay()))
+        streams.append(device != "cpu" and torch.cuda.current_stream())
 
-    async def update():
-        world.begin()
-        streams.extend(await tasks.later(stage))
-        await tasks.later(world.ranks[0].transaction.vote)
-
-    tasks.start(update())
-    while tasks.pending:
-        assert replay() == old
-        tasks.tick(0.001)
+    world.begin()
+    world.call(ops.Stage(Given(stage)))
+    assert seen == [old] * len(B)
     world.commit()
     assert replay() == new
     assert device == "cpu" or streams != [torch.cuda.current_stream()]
@@ -173,25 +172,20 @@ def trainer(device, pipe):
 @DEVICES
 def test_a_trainers_memory_is_read_through_handles_and_may_change_once_staged(device):
     """CUDA IPC on a GPU, and shared memory on the CPU."""
-    tasks, context = Tasks(None, torch.device(device)), torch.multiprocessing.get_context("spawn")
-    world, received = World(device=device, shadow=device, swaps=False), {}
+    context = torch.multiprocessing.get_context("spawn")
+    world, received = World(device=device, swaps=False), {}
     ours, theirs = context.Pipe()
     process = context.Process(target=trainer, args=(device, theirs), daemon=True)
     process.start()
     theirs.close()
 
-    def stage():
+    def stage(transaction):
         received.update(tensor.receive([ours.recv()], False, pickle.loads, lambda payloads: payloads[0], 120))
-        world.stage(received)
-
-    async def update():
-        world.begin()
-        await tasks.later(stage)
+        transaction.stage(Feed(buckets=pieces(received)))
 
     try:
-        tasks.start(update())
-        while tasks.pending:
-            tasks.tick(0.01)
+        world.begin()
+        world.call(ops.Stage(Given(stage)))
         ours.send("staged")
         assert not any(ours.recv())
         assert not received[toy.NORM].any()

@@ -78,7 +78,8 @@ def test_a_lenient_manifest_warns_of_names_and_still_refuses_shapes(caplog):
     lenient = Manifest(**FIELDS, strict=False)
     intake = Intake(lenient)
     assert [each.name for each in intake.accept([piece("new", shape=(2,))])] == ["new"]
-    intake.finish(partial=False)
+    intake.finish()
+    intake.manifest.check_complete([])
     assert "Not in the model: new" in caplog.text
     assert "5 of 5 tensors are missing" in caplog.text
     assert refusal(lenient.check, {Q: SPECS[K]})[0] == "shape"
@@ -129,16 +130,15 @@ def test_a_tensor_may_start_again_but_not_stay_unfinished():
     intake.accept([piece(Q, 0, 4)])
     assert refusal(intake.finish, True) == ("incomplete", f"The update ended in the middle of {Q}.")
     intake.accept([piece(Q)])
-    intake.finish(partial=True)
+    intake.finish()
 
 
 @pytest.mark.parametrize("names", [("embed", "head"), ("head", "embed")])
 def test_tied_tensors_must_be_equal_once_cast(names):
     values = torch.randn(5, 3, generator=torch.Generator().manual_seed(0))
     intake = Intake(MANIFEST)
-    for bucket in (*pieces({names[0]: values}, 4), *pieces({names[1]: values.bfloat16()}, 7)):
-        intake.accept(bucket)
-    assert intake.names == {"embed"}
+    buckets = (*pieces({names[0]: values}, 4), *pieces({names[1]: values.bfloat16()}, 7))
+    assert {piece.name for bucket in buckets for piece in intake.accept(bucket)} == {"embed"}
     values[4, 2] += 1
     assert refusal(intake.accept, [Piece.whole(names[1], values)])[0] == "tied"
 

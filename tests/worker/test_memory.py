@@ -5,36 +5,36 @@ import torch
 
 from liveweights.core import pages
 from liveweights.core.manifest import Manifest
-from liveweights.core.memory import merge, parse_tags, why_unavailable
 from liveweights.core.tensors import as_bytes
 from liveweights.errors import Conflict, UpdateRefused
+from liveweights.protocol import State, parse_tags
 from liveweights.worker.served import Contents, Served
 from liveweights.worker.survey import Survey
 from tests import toy
-from tests.worker.world import Scrambler, World, digest_of_checkpoint, started
+from tests.worker.world import World, digest_of_checkpoint
 
 A, B = toy.weights(0), toy.weights(1)
 KINDS = pytest.mark.parametrize("kind", ["plain", "derived", "repacked"])
 
 
 @KINDS
-@pytest.mark.parametrize("loose", [False, True])
-def test_serving_resumes_with_the_last_tensor_and_what_no_checkpoint_holds(kind, loose):
+@pytest.mark.parametrize("unframed", [False, True])
+def test_serving_resumes_with_the_last_tensor_and_what_no_checkpoint_holds(kind, unframed):
     world = World(2, kind)
     # Buckets outside a transaction are not post-processed, as in stock.
-    loose &= kind != "repacked"
+    unframed &= kind != "repacked"
     for seed in (1, 2):
         world.release()
-        assert "Released: weights, kv_cache. Call Publisher.wake()" in why_unavailable(world.state)
+        assert "Released: weights, kv_cache. Call Publisher.wake()" in world.state.why_unavailable()
         with pytest.raises(Conflict, match="released"):
             world.begin()
         world.resume()
         for name, tensor in toy.weights(seed).items():
-            assert "resumed but not reloaded" in why_unavailable(world.state)
+            assert "resumed but not reloaded" in world.state.why_unavailable()
             assert name in world.state.unwritten
             assert world.status.digest is None
-            assert world.update({name: tensor}, partial=True, loose=loose).staging == "in_place"
-        assert why_unavailable(world.state) is None
+            assert world.update({name: tensor}, partial=True, unframed=unframed).staging == "in_place"
+        assert world.state.why_unavailable() is None
         assert world.serves(toy.weights(seed))
 
 
@@ -69,24 +69,22 @@ def test_keeping_half_written_weights_does_not_make_them_ready():
 
 
 def test_a_model_without_a_manifest_is_not_served_after_a_resume():
-    world = World()
-    world.served[0].survey, world.served[0].method = Survey.blind(Manifest(specs={}, strict=False)), "in_place"
+    world = World(manifests=[Manifest(specs={}, strict=False)])
     world.release()
     world.resume()
-    assert "Unwritten: every tensor" in why_unavailable(world.state)
+    assert "Unwritten: every tensor" in world.state.why_unavailable()
     world.update(B)
-    assert why_unavailable(world.state) is None
+    assert world.state.why_unavailable() is None
     assert world.serves(B)
 
 
 def test_a_draft_comes_back_by_itself():
-    world, draft = World(), started(toy.Toy, B)
+    world, draft = World(), toy.started(B)
     blind = Survey.blind(toy.manifest())
     rank = world.ranks[0]
     rank.served["draft"] = Served(
         role="draft", model=draft, survey=blind, method="in_place", contents=Contents(version=None)
     )
-    rank.saver = Scrambler(*world.models, draft)
     world.release()
     world.resume()
     assert draft.forward() == toy.token(B)
@@ -97,7 +95,7 @@ def test_a_stash_that_cannot_be_written_releases_nothing(tmp_path):
     world.ranks[0].stash_folder = str(tmp_path / "gone")
     with pytest.raises(UpdateRefused, match=r"gone: No such file.*LIVEWEIGHTS_STASH_FOLDER"):
         world.release()
-    assert why_unavailable(world.state) is None
+    assert world.state.why_unavailable() is None
     assert world.serves(A)
 
 
@@ -111,7 +109,7 @@ def test_a_resume_that_failed_can_be_repeated():
             raise torch.OutOfMemoryError
 
     world.ranks[0].saver.resume = resume
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(UpdateRefused, match="OutOfMemoryError"):
         world.resume()
     assert world.state.weights == "released"
     world.resume()
@@ -122,10 +120,10 @@ def test_a_resume_that_failed_can_be_repeated():
 def test_only_what_generation_needs_stops_it():
     world = World()
     world.release(["cuda_graph"])
-    assert (world.state.memory["cuda_graph"], why_unavailable(world.state)) == ("released", None)
+    assert (world.state.memory["cuda_graph"], world.state.why_unavailable()) == ("released", None)
     world.release(["kv_cache"])
     world.update(B)
-    assert why_unavailable(world.state).startswith("Released: kv_cache.")
+    assert world.state.why_unavailable().startswith("Released: kv_cache.")
     assert world.serves(B)
 
 
@@ -139,7 +137,7 @@ def test_merged_states_show_the_worst(order):
     awake, asleep = World(), World()
     awake.update(B)
     asleep.release(["weights"])
-    state = merge([awake.state, asleep.state][::order])
+    state = State.merge([awake.state, asleep.state][::order])
     assert (state.weights, state.away, state.memory["weights"]) == ("released", ["weights"], "released")
     assert (state.can_rollback, state.models["target"].digest, state.unwritten_count) == (False, None, len(A))
 

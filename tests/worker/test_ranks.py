@@ -1,4 +1,4 @@
-"""`Tasks` and the manager on two real gloo ranks. The functions without `test_` run on each."""
+"""`Tasks` and the manager on two gloo ranks. The functions without `test_` run on each."""
 
 import threading
 from unittest import mock
@@ -7,16 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from liveweights import ops
-from liveweights.core.tensors import Feed
 from liveweights.errors import Conflict, LiveWeightsError
-from liveweights.protocol import DiskSource
-from liveweights.worker.manager import WeightManager
-from liveweights.worker.survey import survey
 from liveweights.worker.tasks import Tasks
 from tests import toy
 from tests.gather.ranks import Ranks
-from tests.worker.world import digest_of_checkpoint, make_rank, pieces, started
+from tests.worker.world import World, digest_of_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -96,52 +91,30 @@ def test_a_failure_on_rank_1_alone_reaches_both_and_they_stay_in_step(ranks, err
     assert ranks.run(failing_on_rank_1, error, where) == [[seen, [0, 1]]] * 2
 
 
-def update_with_a_fault(kind, fault):
-    """What is served, as a seed, after an update that fails on rank 1, and after the next."""
-    tasks = make_tasks()
-    shard = {"rank": tasks.rank, "size": 2, "kind": kind}
-    model = started(toy.Toy, toy.weights(0), **shard)
-    rank = make_rank(model, survey(model, toy.manifest(), tasks.gather, tasks.rank), between_steps=tasks.between_steps)
-    manager = WeightManager(rank=rank, tasks=tasks, sources=mock.Mock(), generation=mock.Mock(), runners=mock.Mock())
-    manager.sources.groups.names = []
-    manager.generation.settle.return_value = manager.generation.switched.return_value = None
-    manager.sources.stage = lambda source, transaction: transaction.stage(
-        Feed(buckets=pieces(toy.weights(int(source.path))))
-    )
-    seeds = {started(toy.Toy, toy.weights(seed), **shard).forward(): seed for seed in range(3)}
-
-    def call(*requested):
-        outcomes = []
-        manager.submit(requested, outcomes.append)
-        while tasks.pending:
-            tasks.tick(0.005)
-        return outcomes[0]
-
-    def update(seed):
-        begin = ops.Begin(id="id", role="target", partial=False, in_place=manager.unavailable)
-        failure = call(begin, ops.Stage(DiskSource(str(seed))), ops.Vote(), ops.Commit(version=str(seed))).failure
-        state = call(ops.Abort()).state
-        target = state.models["target"]
-        return failure and failure.message, state.weights, target.version, seeds.get(model.forward()), target.digest
-
-    with mock.patch(f"liveweights.worker.{fault}", side_effect=MemoryError("full")) if tasks.rank else mock.MagicMock():
-        failed = update(1)
-    return failed, update(2)
-
-
 @pytest.mark.parametrize(
-    ("kind", "fault", "weights", "seeds"),
+    ("kind", "fault", "weights", "seed"),
     [
-        ("plain", "shadow.Shadow.cover", "ready", [0, 0]),
-        ("plain", "transaction.Transaction.vote", "ready", [0, 0]),
-        ("plain", "transaction.Transaction.commit", "ready", [0, 0]),
-        ("derived", "shadow.Shadow.swap", "ready", [0, 0]),
-        ("plain", "shadow.Shadow.exchange", "damaged", [0, 0]),
-        ("repacked", "transaction.Transaction.commit", "damaged", [1, 1]),
+        ("plain", "shadow.cover", "ready", 0),
+        ("plain", "transaction.vote", "ready", 0),
+        ("plain", "transaction.commit", "ready", 0),
+        ("derived", "shadow.swap", "ready", 0),
+        ("plain", "shadow.exchange", "damaged", 0),
+        ("repacked", "transaction.commit", "damaged", 1),
     ],
 )
-def test_an_update_commits_on_every_rank_or_on_none(ranks, kind, fault, weights, seeds):
+def test_an_update_commits_on_every_rank_or_on_none(kind, fault, weights, seed, monkeypatch):
+    world = World(2, kind)
+    world.begin()
+    owner, method = fault.split(".")
+    with monkeypatch.context() as patch:
+        patch.setattr(getattr(world.ranks[1], owner), method, mock.Mock(side_effect=MemoryError("full")))
+        with pytest.raises(LiveWeightsError, match=r"^Rank 1 failed with MemoryError: full$"):
+            world.stage(toy.weights(1))
+            world.commit()
+        world.abort()
+    assert (world.state.weights, world.status.version) == (weights, "0")
+    assert world.serves(toy.weights(seed))
+    world.update(toy.weights(2), "2")
     digest = None if kind == "repacked" else digest_of_checkpoint(toy.weights(2))
-    for (failed, mended), seed in zip(ranks.run(update_with_a_fault, kind, fault), seeds, strict=True):
-        assert failed[:4] == ("Rank 1 failed with MemoryError: full", weights, "0", seed)
-        assert mended == (None, "ready", "2", 2, digest)
+    assert (world.state.weights, world.status.version, world.status.digest) == ("ready", "2", digest)
+    assert world.serves(toy.weights(2))

@@ -4,12 +4,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from liveweights import ops
 from liveweights.core import delta, pages
 from liveweights.core.tensors import Patch, Spec
 from liveweights.errors import Conflict, UpdateRefused
+from liveweights.states import Framing
 from liveweights.worker import loading
 from tests import toy
-from tests.worker.world import World, digest_of_checkpoint, pieces
+from tests.worker.world import Given, World, digest_of_checkpoint, pieces
 
 A, B, C = (toy.weights(seed) for seed in range(3))
 O = toy.Q.replace("q_proj", "o_proj")  # noqa: E741
@@ -154,7 +156,7 @@ def test_buckets_outside_a_transaction_are_counted_and_end_the_rollback(options)
     world = World(2, **options)
     world.update(B)
     for sent, name in enumerate(C, 1):
-        world.update({name: C[name]}, loose=True)
+        world.update({name: C[name]}, unframed=True)
         assert (world.status.not_rewritten, world.status.digest) == (len(C) - sent, None)
     assert not world.state.can_rollback
     assert world.serves(C)
@@ -198,7 +200,7 @@ def test_a_ranks_own_parameters_mix_with_checkpoint_tensors(options):
     parts = {name: C[name] for name in (toy.Q.replace("q_proj", f"{part}_proj") for part in "qkv")}
     world.begin(partial=True)
     world.stage({toy.Q: B[toy.Q], O: B[O]})
-    world.ranks[0].transaction.stage_parameters([(QKV, torch.cat(list(parts.values())))])
+    world.call(ops.Stage(Given(lambda each: each.stage_parameters([(QKV, torch.cat(list(parts.values())))]))))
     assert world.serves(A)
     world.commit()
     assert world.serves(A | {O: B[O]} | parts)
@@ -223,17 +225,16 @@ def test_an_exchange_that_fails_half_way_is_never_served(step, monkeypatch):
         raise RuntimeError("half way")
 
     monkeypatch.setattr(world.ranks[0].shadow, "exchange", fail)
-    with pytest.raises(RuntimeError, match="half way"):
+    with pytest.raises(UpdateRefused, match="RuntimeError: half way"):
         world.update(C) if step == "commit" else world.rollback()
     assert (world.state.weights, world.status.version) == ("damaged", "1")
 
 
 def test_a_failure_to_pack_again_is_damage_even_with_nothing_written():
     world = World(kind="repacked")
-    world.begin()
-    world.ranks[0].transaction.staging.unpack()
+    world.begin(framing=Framing.BEGIN)
     world.models[0].pack = lambda: 1 / 0
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(UpdateRefused, match="ZeroDivisionError"):
         world.abort()
     assert world.state.weights == "damaged"
 
@@ -242,9 +243,10 @@ class Requantized(toy.Toy):
     """Makes a new parameter each time, as SGLang's FP8 post-processing does."""
 
     def pack(self):
-        self.root.model.norm.weight = nn.Parameter(-self.root.model.norm.weight, requires_grad=False)
+        self.root.model.norm.weight = nn.Parameter(self.root.model.norm.weight.roll(1), requires_grad=False)
 
-    unpack = pack
+    def unpack(self):
+        self.root.model.norm.weight = nn.Parameter(self.root.model.norm.weight.roll(-1), requires_grad=False)
 
 
 def test_post_processing_keeps_the_addresses_that_graphs_hold():
@@ -253,4 +255,4 @@ def test_post_processing_keeps_the_addresses_that_graphs_hold():
     world.update(B)
     assert world.serves(B)
     assert world.addresses() == addresses
-    assert torch.equal(captured, -B[toy.NORM])
+    assert torch.equal(captured, B[toy.NORM].roll(1))

@@ -4,15 +4,15 @@ import pytest
 import torch
 from torch import nn
 
+from liveweights import ops
 from liveweights.core.digest import Region, tensor_digest
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import Spec
-from liveweights.worker import readback
 from liveweights.worker.model import all_storages, all_tensors
 from liveweights.worker.survey import survey
 from liveweights.worker.trace import trace
 from tests import toy
-from tests.worker.world import World, digest_of_checkpoint, started
+from tests.worker.world import World, digest_of_checkpoint
 
 SPECS = {"a": Spec((4, 6), torch.float32), "b": Spec((4, 6), torch.float32)}
 
@@ -124,35 +124,33 @@ def test_one_ranks_odd_loader_decides_for_all():
 
 def test_the_manifest_has_the_served_dtype():
     stored = Manifest(specs={name: Spec.of(t) for name, t in toy.weights(0, dtype=torch.float32).items()})
-    assert {spec.dtype for spec in World(manifest=stored).surveys[0].manifest.specs.values()} == {torch.bfloat16}
+    assert {spec.dtype for spec in World(manifests=[stored]).surveys[0].manifest.specs.values()} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("size", [1, 2, 4, 8])
 def test_any_number_of_ranks_reads_back_the_checkpoint(size):
     """With eight, the last rank holds only the embedding's padding."""
     world, checkpoint = World(size), toy.weights(0)
-    first = world.served[0]
     assert world.read() == digest_of_checkpoint(checkpoint)
-    digests = readback.combine(first, [readback.shares(served) for served in world.served])
+    digests = world.call(ops.ReadDigests("target")).digests
     assert digests.tensors == {name: tensor_digest(name, tensor) for name, tensor in checkpoint.items()}
     fused = torch.cat([checkpoint[toy.Q.replace("q_proj", f"{part}_proj")] for part in "qkv"])
     others = {toy.HEAD: checkpoint[toy.EMBEDDING], toy.Q.replace("q_proj", "qkv_proj"): fused}
     for name, tensor in (checkpoint | others).items():
-        parts = [readback.fetch(served, name, 90) for served in world.served]
-        assert readback.to_rows(first, name, parts) == tensor[:90].tolist()
+        assert world.call(ops.ReadTensor(name, 90)).values == tensor[:90].tolist()
 
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_replica_that_differs_on_one_rank_has_no_digest(rank):
     world = World(2)
     world.models[rank].root.get_parameter(toy.NORM).data[5] += 1
-    digests = readback.combine(world.served[0], [readback.shares(served) for served in world.served])
+    digests = world.call(ops.ReadDigests("target")).digests
     assert [name for name, value in digests.tensors.items() if value is None] == [toy.NORM]
     assert world.read() is world.status.digest is None
 
 
 def test_a_draft_leaves_what_it_shares_to_the_target():
-    target, draft = (started(toy.Toy, toy.weights(seed)) for seed in (0, 1))
+    target, draft = (toy.started(toy.weights(seed)) for seed in (0, 1))
     draft.root.model.embed_tokens.weight = draft.root.lm_head.weight = target.root.get_parameter(toy.EMBEDDING)
     shared = set(all_storages(target.modules))
     found = survey(draft, toy.manifest(), lambda value: [value], 0, shared)

@@ -1,20 +1,21 @@
-"""The ranks of a toy server in one process, driven step by step as the manager drives them."""
+"""One replica of a toy server without a front end: tests send the real managers their operations."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+import weakref
+from typing import Any
 
-import torch
+import msgspec
 
+from liveweights import ops
 from liveweights.core import digest
-from liveweights.core.memory import KV_CACHE, WEIGHTS, merge
-from liveweights.core.tensors import Feed, Piece, as_bytes
+from liveweights.core.tensors import Feed, Piece
+from liveweights.errors import from_status
+from liveweights.protocol import parse_tags
+from liveweights.settings import Settings
+from liveweights.states import Framing, Writing
 from liveweights.worker.model import all_storages
-from liveweights.worker.rank import Rank
-from liveweights.worker.served import Contents, Served, digest_of
-from liveweights.worker.shadow import Shadow
-from liveweights.worker.survey import METHODS, survey
+from liveweights.worker.served import digest_of
 from tests import toy
+from tests.scheduler import start_replica
 
 
 def digest_of_checkpoint(checkpoint):
@@ -29,78 +30,41 @@ def pieces(checkpoint, length=1 << 30):
             yield [whole._replace(start=start, data=whole.data[start : start + length])]
 
 
-def started(make, checkpoint, **arguments):
-    model = make(**arguments)
-    model.load(checkpoint.items())
-    model.pack()
-    return model
+class Given(msgspec.Struct, tag="given"):
+    """A source that needs no transport: a function that stages into each rank's transaction."""
 
-
-def survey_all(models, manifest):
-    """A thread for each rank, since the survey is a collective."""
-    barrier, values = threading.Barrier(len(models), timeout=120), [None] * len(models)
-
-    def run(rank):
-        def gather(value):
-            values[rank] = value
-            barrier.wait()
-            gathered = list(values)
-            barrier.wait()
-            return gathered
-
-        return survey(models[rank], manifest, gather, rank)
-
-    with ThreadPoolExecutor(len(models)) as pool:
-        return list(pool.map(run, range(len(models))))
-
-
-class Scrambler:
-    """A `Saver` that leaves nothing of the weights, down to the smallest tensor."""
-
-    frees, backs_up, always_keeps = frozenset([WEIGHTS, KV_CACHE]), False, False
-
-    def __init__(self, *models):
-        self.models = models
-
-    def pause(self, tag):
-        if tag == WEIGHTS:
-            for storage in all_storages([module for model in self.models for module in model.modules]):
-                as_bytes(storage).fill_(0x11)
-
-    def resume(self, tag):
-        """The memory never left."""
-
-
-def make_rank(model, found, staging="plan", swaps=True, shadow="cpu", between_steps=lambda errand: errand()):
-    method = max(found.method, staging, key=METHODS.index)
-    served = Served(role="target", model=model, survey=found, method=method, contents=Contents(version="0"))
-    return Rank(
-        served={"target": served},
-        shadow=Shadow(torch.device(shadow), swaps=swaps),
-        saver=Scrambler(model),
-        between_steps=between_steps,
-        stash_folder=None,
-    )
+    stage: Any
 
 
 class World:
-    """Starts on `toy.weights(0)` under the label "0"."""
+    """Starts on `toy.weights(0)` under the label "0". `manifests` are by rank, and `settings` fields of `Settings`."""
 
-    def __init__(self, size=1, kind="plain", make=toy.Toy, device="cpu", hidden=64, manifest=None, **options):
+    def __init__(
+        self, size=1, kind="plain", make=toy.Toy, device="cpu", hidden=64, manifests=None, swaps=True, **settings
+    ):
         self._make = lambda checkpoint: [
-            started(make, checkpoint, hidden=hidden, rank=rank, size=size, kind=kind, device=device)
+            toy.started(checkpoint, make, hidden=hidden, rank=rank, size=size, kind=kind, device=device)
             for rank in range(size)
         ]
         self.models = self._make(toy.weights(0, hidden))
-        self.surveys = survey_all(self.models, manifest or toy.manifest(hidden))
-        self.ranks = [make_rank(*pair, **options) for pair in zip(self.models, self.surveys, strict=True)]
+        settings = Settings(commit="auto" if swaps else "copy", **settings)
+        self.schedulers = start_replica(self.models, manifests or [toy.manifest(hidden)] * size, settings, "0")
+        weakref.finalize(self, self.schedulers[0].tell, None).atexit = False
+        self.ranks = [scheduler.manager.rank for scheduler in self.schedulers]
         self.served = [rank.served["target"] for rank in self.ranks]
-        for served in self.served:
-            served.contents = replace(served.contents, digest=self.read())
+        self.surveys = [served.survey for served in self.served]
+        for scheduler in self.schedulers:
+            scheduler.manager.sources.stage = lambda source, transaction: source.stage(transaction)
+
+    def call(self, *requested):
+        outcome = self.schedulers[0].submit(requested).result(120)
+        if failure := outcome.failure:
+            raise from_status(failure.status_code, failure.message, failure.kind)
+        return outcome
 
     @property
     def state(self):
-        return merge([rank.state([]) for rank in self.ranks])
+        return self.call().state
 
     @property
     def status(self):
@@ -116,27 +80,23 @@ class World:
     def addresses(self):
         return [storage.data_ptr() for model in self.models for storage in all_storages(model.modules)]
 
-    def begin(self, partial=False, deferred=False, loose=False):
-        in_place = self.state.weights != "ready"
-        for rank in self.ranks:
-            rank.begin("id", "target", partial=partial or loose, in_place=in_place, deferred=deferred, loose=loose)
+    def begin(self, partial=False, deferred=False, unframed=False, framing=Framing.PUBLISH):
+        state, writing = self.state, Writing.SHADOW
+        if unframed:
+            writing = Writing.UNFRAMED
+        elif state.weights != "ready" or state.models["target"].staging == "in_place":
+            writing = Writing.DEFERRED if deferred else Writing.LIVE
+        self.call(ops.Begin(id="id", framing=framing, writing=writing, partial=partial or unframed))
 
     def stage(self, buckets):
         buckets = list(pieces(buckets) if isinstance(buckets, dict) else buckets)
-        for rank in self.ranks:
-            rank.transaction.stage(Feed(buckets=buckets))
+        self.call(ops.Stage(Given(lambda transaction: transaction.stage(Feed(buckets=buckets)))))
 
     def commit(self, version="1"):
-        voted = digest_of([rank.transaction.vote() for rank in self.ranks])
-        written = digest_of([rank.transaction.commit() for rank in self.ranks])
-        receipt = self.ranks[0].transaction.receipt()
-        for rank in self.ranks:
-            rank.committed(rank.transaction, version, voted or written)
-        return receipt
+        return self.call(ops.Vote(), ops.Commit(version=version)).receipt
 
     def abort(self):
-        for rank in self.ranks:
-            rank.abort()
+        self.call(ops.Abort())
 
     def update(self, buckets, version="1", **options):
         self.begin(**options)
@@ -147,16 +107,10 @@ class World:
             self.abort()
 
     def rollback(self):
-        for rank in self.ranks:
-            rank.rollback()
+        self.call(ops.Rollback(ops.Commit()))
 
     def release(self, tags=None, keep=False):
-        for rank in self.ranks:
-            todo = rank.memory.to_release(tags)
-            rank.release(todo, keep, rank.stash(todo, keep))
+        self.call(ops.Release("epoch", parse_tags(tags), keep))
 
     def resume(self, tags=None):
-        for rank in self.ranks:
-            todo = rank.memory.to_resume(tags)
-            rank.reclaim(todo)
-            rank.resumed(todo)
+        self.call(ops.Resume(parse_tags(tags)))

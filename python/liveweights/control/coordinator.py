@@ -1,18 +1,10 @@
-"""The one update path, as the tokenizer manager drives it: begin, stage, vote, and commit or abort.
-
-A server has at most one transaction, and this is its owner of record. Its phases:
-
-    staging ⇄ open (a stock client, between its buckets)
-       ├─▶ voted (a publisher is deciding for a fleet) ─▶ committed or aborted
-       └─▶ failed (a stock client's, which refuses every bucket until end, abort or another begin)
-"""
+"""The one update path, as the front end drives it: begin, stage, vote, and then commit or abort."""
 
 import asyncio
-import enum
 import logging
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -21,148 +13,132 @@ from liveweights import ops, protocol
 from liveweights.control.metrics import Metrics
 from liveweights.control.replicas import Replicas
 from liveweights.errors import Conflict, Kind
-from liveweights.protocol import DiskSource, OpenTransaction, Publish, Receipt, Role
+from liveweights.protocol import DiskSource, Done, OpenTransaction, Publish, Receipt, Role
+from liveweights.states import Framing, Phase, Writing, advance
 
 logger = logging.getLogger(__name__)
 
 
-class Phase(enum.StrEnum):
-    STAGING = "staging"
-    OPEN = "open"
-    VOTED = "voted"
-    FAILED = "failed"
-
-
 @dataclass(kw_only=True)
-class Update:
+class ServerTransaction:
+    """The front end's record of a transaction. Each rank has a `worker.transaction.Transaction` of the same id."""
+
     owner: str
-    role: Role = "target"
+    framing: Framing
     commit: ops.Commit
+    """What the commit will do: its label, and its policy for running requests."""
+    role: Role = "target"
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    stock: bool = False
-    """Commits under a pause whatever the policy, as stock does."""
-    session: bool = False
-    """Between a stock client's begin and end."""
-    phase: Phase = Phase.STAGING
-    held: bool = False
-    """It writes in place, so the schedulers run no step until it ends."""
-    buckets: int = 0
     canaries: int = 0
+    writing: Writing = Writing.SHADOW
+    phase: Phase = Phase.STAGING
     error: str = ""
+    """Why it failed, or is about to: an abort sets this first, and then waits for the update lock."""
     opened: float = field(default_factory=time.monotonic)
     expiry: asyncio.Task[None] | None = None
+
+    def enter(self, phase: Phase) -> None:
+        """Any change of phase stops the expiry timer."""
+        if self.expiry:
+            self.expiry.cancel()
+        self.phase, self.expiry = advance(self.phase, phase), None
 
     def require_alive(self) -> None:
         if self.error:
             raise Conflict(f"Transaction {self.id} is over. {self.error}", Kind.ABORTED)
 
     def describe(self) -> OpenTransaction:
-        seconds = time.monotonic() - self.opened
         return OpenTransaction(
             id=self.id,
             owner=self.owner,
             phase=self.phase,
             version=self.commit.version,
-            seconds=seconds,
+            seconds=time.monotonic() - self.opened,
             canaries=self.canaries,
         )
 
 
 class Coordinator:
+    """Owns the server's one open transaction, and takes it through its phases. It runs on the front end's event loop.
+
+    The TP ranks of a replica agree among themselves. Only this class can make the DP replicas agree, so it commits
+    when all have voted, and aborts on all when any has failed.
+    """
+
     def __init__(self, replicas: Replicas) -> None:
         self.replicas = replicas
         self.metrics = Metrics()
-        self.update: Update | None = None
-        self.session: Update | None = None
-        """The same between a stock client's begin and end. Failed, it stays here, and holds up nobody else."""
+        self.lock = asyncio.Lock()
+        """The update lock. Whatever reads or writes weights holds it, for one call and not for a transaction."""
+        self.current: ServerTransaction | None = None
         self.last: Receipt | None = None
+        self.dropped_vote: OpenTransaction | None = None
         self._origin_before: tuple[str, str] | None = None
 
-    async def publish(self, request: Publish) -> Receipt:
-        commit = ops.Commit(version=request.version, in_flight=request.in_flight)
-        update = Update(
+    async def publish(self, request: Publish, source: ops.Source | None = None) -> Receipt:
+        """`source` stands for the request's own."""
+        transaction = ServerTransaction(
             owner=request.owner,
+            framing=Framing.PUBLISH,
+            commit=ops.Commit(version=request.version, in_flight=request.in_flight),
             role=request.role,
-            commit=commit,
             id=request.transaction or uuid.uuid4().hex,
             canaries=request.canaries,
         )
-        return await self.run(
-            update,
-            request.source,
-            partial=request.partial,
-            base=request.base,
-            aliases=request.aliases,
-            commit=request.commit,
-        )
+        return await self.run(transaction, source or request.source, request)
 
     async def run(
-        self,
-        update: Update,
-        source: ops.Source,
-        *,
-        partial: bool,
-        loose: bool = False,
-        base: str | None = None,
-        aliases: bool = True,
-        commit: bool = True,
+        self, transaction: ServerTransaction, source: ops.Source, options: protocol.PublishOptions
     ) -> Receipt:
-        """A whole transaction from one source."""
+        """A whole transaction from one source. Of `options` it reads `partial`, `base`, `aliases` and `commit`."""
         try:
-            self.claim(update)
+            self.reserve(transaction)
         except Conflict:
             await self.replicas.call(ops.Discard(source))
             raise
-        async with self.replicas.turn:
-            in_place = not loose and await self.writes_in_place(update.role)
+        async with self.lock:
+            if transaction.writing is Writing.SHADOW and await self.writes_in_place(transaction.role):
+                in_place = Writing.DEFERRED if isinstance(source, DiskSource) else Writing.LIVE
+                transaction.writing = advance(transaction.writing, in_place)
             begin = ops.Begin(
-                id=update.id,
-                role=update.role,
-                partial=partial,
-                in_place=in_place,
-                deferred=isinstance(source, DiskSource),
-                loose=loose,
-                base=base,
-                aliases=aliases,
+                id=transaction.id,
+                role=transaction.role,
+                framing=transaction.framing,
+                writing=transaction.writing,
+                partial=options.partial,
+                base=options.base,
+                aliases=options.aliases,
             )
             steps: list[ops.AnyOp] = [begin, ops.Stage(source), ops.Vote()]
-            # A lone replica with no requests to wait for has nobody to decide with, and saves a forward step's wait.
-            at_once = (
-                commit and self.replicas.link.count == 1 and not (self._waits(update) and self.replicas.gate.running)
-            )
-            if at_once and (loose or in_place or not self._waits(update)):
-                return self._committed(update, await self.step(update, [*steps, update.commit], hold=in_place or loose))
-            receipt = await self.step(update, steps, hold=in_place)
-            if commit:
-                return await self.finish(update)
-            self.wait(update, Phase.VOTED)
-            assert receipt is not None
-            return receipt
+            if options.commit and self._can_commit_with_the_vote(transaction, source):
+                outcomes = await self.step(transaction, [*steps, transaction.commit], stops_generation=True)
+                return self._committed(transaction, outcomes)
+            outcomes = await self.step(transaction, steps, stops_generation=transaction.writing.holds_generation)
+            if options.commit:
+                return await self.finish(transaction)
+            self.await_client(transaction, Phase.VOTED)
+            return _receipt(outcomes)
 
     async def commit(self, request: protocol.Commit) -> Receipt:
-        """Can be repeated, since a publisher may not have heard the answer."""
-        async with self.replicas.turn:
-            if self.update and self.update.id == request.transaction and self.update.phase is Phase.VOTED:
-                return await self.finish(self.update)
+        """Commit a transaction that has voted. It can be repeated, since a publisher may not have got the answer."""
+        async with self.lock:
+            if transaction := self._voted(request.transaction):
+                return await self.finish(transaction)
         if self.last and self.last.transaction == request.transaction:
             return self.last
-        raise Conflict(
-            f"Transaction {request.transaction} is not waiting for a commit. It expired or was aborted.", Kind.EXPIRED
-        )
+        message = f"Transaction {request.transaction} is not waiting for a commit. It expired or was aborted."
+        raise Conflict(message, Kind.EXPIRED)
 
-    async def abort(self, request: protocol.Abort) -> protocol.Done:
-        update = self.update or self.session
-        if update is None or request.transaction not in (None, update.id):
-            return protocol.Done("No such transaction is open.")
-        await self.drop(update, "It was aborted.")
-        if self.session is update:
-            self.session = None
-        committed = self.last is not None and self.last.transaction == update.id
-        return protocol.Done(f"Transaction {update.id} {'had been committed' if committed else 'was aborted'}.")
+    async def extend(self, request: protocol.Commit) -> Done:
+        """Start a vote's expiry timer again, while its publisher waits for other servers or for a check."""
+        if not ((transaction := self._voted(request.transaction)) and transaction.expiry):
+            return Done("No such transaction is waiting.")
+        self.await_client(transaction, Phase.VOTED)
+        return Done(f"Transaction {transaction.id} goes on waiting.")
 
     async def rollback(self, request: protocol.Rollback) -> Receipt:
         self.require_idle()
-        async with self.replicas.turn:
+        async with self.lock:
             if not (await self.replicas.state()).can_rollback:
                 raise Conflict(
                     "There is nothing to roll back. Only the last staged update can be undone, and only until the "
@@ -171,104 +147,124 @@ class Coordinator:
                 )
             commit = ops.Commit(in_flight=request.in_flight, origin=self._origin_before)
             async with self.replicas.quiet(request.in_flight, even_paused=False):
-                receipt = (await self.replicas.call(ops.Rollback(commit)))[0].receipt
-                assert receipt is not None
-                return self._switched(receipt, commit)
+                return self._switched(_receipt(await self.replicas.call(ops.Rollback(commit))), commit)
 
     def require_idle(self) -> None:
-        if other := self.update:
+        if other := self.current:
             raise Conflict(
                 f"Transaction {other.id} is held by {other.owner}, for {other.describe().seconds:.1f} seconds so far. "
                 "Wait for it, or call /abort_weight_update.",
                 Kind.BUSY,
             )
 
-    def claim(self, update: Update) -> None:
+    def reserve(self, transaction: ServerTransaction) -> None:
+        """Make it the open transaction, or raise if there is one."""
         self.require_idle()
-        if self.last and self.last.transaction == update.id:
-            raise Conflict(f"Transaction {update.id} has been committed. Give each update an id of its own.")
-        self.update = update
-        if update.session:
-            self.session = update
+        if self.last and self.last.transaction == transaction.id:
+            raise Conflict(f"Transaction {transaction.id} has been committed. Give each update an id of its own.")
+        self.current = transaction
 
     async def writes_in_place(self, role: Role) -> bool:
+        """Where there is no shadow, or no sound weights for one to protect."""
         state = await self.replicas.state()
         return state.weights != "ready" or (role in state.models and state.models[role].staging == "in_place")
 
-    async def step(self, update: Update, steps: Sequence[ops.AnyOp], *, hold: bool = False) -> Receipt | None:
-        """Run operations of the transaction, during its turn. Any failure ends it on every replica.
+    async def step(
+        self, transaction: ServerTransaction, steps: Sequence[ops.AnyOp], *, stops_generation: bool = False
+    ) -> list[ops.Outcome]:
+        """Run operations on every replica. Any failure aborts the transaction. The caller holds the update lock.
 
-        `hold` says that they write in place, so the running requests get their due before, and not at the commit.
+        `stops_generation` marks the first step that writes to serving memory. The `in_flight` policy is applied to
+        the running requests before that one.
         """
-        if update.expiry:
-            update.expiry.cancel()
-        sent = False
+        in_flight, is_sent = transaction.commit.in_flight if stops_generation else "keep", False
+        # Under a pause the running requests cannot drain. Stock's calls then go ahead, and ours are refused.
+        even_paused = transaction.framing is not Framing.PUBLISH
         try:
-            update.require_alive()
-            update.phase = Phase.STAGING
-            in_flight = update.commit.in_flight if hold and not update.held else "keep"
-            async with self.replicas.quiet(in_flight, even_paused=update.stock, cancelled=lambda: update.error):
-                update.require_alive()
-                update.held |= hold
-                sent = True
-                outcomes = await self.replicas.call(*steps)
+            transaction.require_alive()
+            transaction.enter(Phase.STAGING)
+            async with self.replicas.quiet(in_flight, even_paused=even_paused, cancelled=lambda: transaction.error):
+                transaction.require_alive()
+                is_sent = True
+                return await self.replicas.call(*steps)
         except Exception as error:
-            if not sent:
+            if not is_sent:
                 await self.replicas.call(*(ops.Discard(op.source) for op in steps if isinstance(op, ops.Stage)))
-            await self.fail(update, str(error))
+            await self.fail(transaction, str(error))
             raise
-        receipts = [outcome.receipt for outcome in outcomes if outcome.receipt]
-        return max(receipts, key=lambda receipt: receipt.pause_seconds, default=None)
 
-    async def finish(self, update: Update) -> Receipt:
-        return self._committed(update, await self.step(update, [update.commit], hold=True))
+    async def finish(self, transaction: ServerTransaction) -> Receipt:
+        """Commit after the vote. The caller holds the update lock."""
+        is_first_write = not transaction.writing.holds_generation
+        outcomes = await self.step(transaction, [transaction.commit], stops_generation=is_first_write)
+        return self._committed(transaction, outcomes)
 
-    def wait(self, update: Update, phase: Phase) -> None:
-        """The next move is the client's, which has a limited time for it."""
+    def await_client(
+        self, transaction: ServerTransaction, phase: Phase, keep: Callable[[], Awaitable[bool]] | None = None
+    ) -> None:
+        """Start the expiry timer. When it runs out the transaction is dropped, unless `keep` returns true."""
 
         async def expire() -> None:
             await asyncio.sleep(timeout := self.replicas.settings.timeout)
-            update.expiry = None
-            logger.warning("Transaction %s of %r expired.", update.id, update.owner)
-            self.metrics.refused(Kind.EXPIRED)
-            await self.drop(update, f"It expired after {timeout:g} seconds without a word from its owner.")
+            transaction.expiry = None
+            if not (keep and await keep()):
+                logger.warning("Transaction %s of %r expired.", transaction.id, transaction.owner)
+                self.metrics.refused(Kind.EXPIRED)
+                await self.drop(transaction, f"It expired after {timeout:g} seconds without a call from its owner.")
 
-        update.phase, update.expiry = phase, asyncio.create_task(expire())
+        transaction.enter(phase)
+        transaction.expiry = asyncio.create_task(expire())
 
-    async def drop(self, update: Update, why: str) -> None:
-        """End a transaction from outside, whatever it is doing."""
-        update.error = update.error or why
-        if update.phase is Phase.STAGING:
+    async def drop(self, transaction: ServerTransaction, why: str) -> None:
+        """Abort a transaction from outside, whatever it is doing. A commit that is under way still goes through."""
+        transaction.error = transaction.error or why
+        if transaction.phase is Phase.STAGING:
             await self.replicas.call(ops.Cancel())
-        async with self.replicas.turn:
-            await self.fail(update, why)
+        async with self.lock:
+            await self.fail(transaction, why)
 
-    async def fail(self, update: Update, why: str) -> None:
-        """During a turn."""
-        if self.update is not update:
+    async def fail(self, transaction: ServerTransaction, why: str) -> None:
+        """Abort on every replica. The caller holds the update lock."""
+        if self.current is not transaction:
             return
-        if update.expiry:
-            update.expiry.cancel()
+        if transaction.phase is Phase.VOTED:
+            self.dropped_vote = transaction.describe()
+        transaction.error = transaction.error or why
         try:
             await self.replicas.call(ops.Abort())
         finally:
-            update.phase, update.error = Phase.FAILED, update.error or why
-            self.update = None
+            transaction.enter(Phase.FAILED)
+            self.current = None
             await self.replicas.evict_if_damaged()
 
-    def _waits(self, update: Update) -> bool:
-        return update.commit.in_flight in ("drain", "abort")
+    def _voted(self, id: str) -> ServerTransaction | None:
+        current = self.current
+        return current if current and current.id == id and current.phase is Phase.VOTED else None
 
-    def _committed(self, update: Update, receipt: Receipt | None) -> Receipt:
-        assert receipt is not None
-        self.update = None
-        self._origin_before = self.replicas.link.origin if update.commit.origin else None
-        receipt = msgspec.structs.replace(receipt, seconds=time.monotonic() - update.opened)
+    def _can_commit_with_the_vote(self, transaction: ServerTransaction, source: ops.Source) -> bool:
+        """One call to the scheduler in place of two, which saves waiting for a forward step."""
+        if self.replicas.link.count > 1:
+            return False
+        # Draining before the tensors have come would stop generation for as long as staging or their sender takes.
+        drains = transaction.commit.in_flight in ("drain", "abort")
+        drains_late = transaction.writing is Writing.SHADOW or isinstance(source, ops.BucketSource)
+        return not (drains and (drains_late or self.replicas.gate.running))
+
+    def _committed(self, transaction: ServerTransaction, outcomes: list[ops.Outcome]) -> Receipt:
+        transaction.enter(Phase.COMMITTED)
+        self.current = None
+        self._origin_before = self.replicas.link.origin if transaction.commit.origin else None
+        receipt = msgspec.structs.replace(_receipt(outcomes), seconds=time.monotonic() - transaction.opened)
         self.metrics.committed(receipt)
-        return self._switched(receipt, update.commit)
+        return self._switched(receipt, transaction.commit)
 
     def _switched(self, receipt: Receipt, commit: ops.Commit) -> Receipt:
-        self.last = receipt
+        self.last, self.dropped_vote = receipt, None
         if receipt.role == "target":
             self.replicas.link.switched(receipt.version, commit.origin)
         return receipt
+
+
+def _receipt(outcomes: list[ops.Outcome]) -> Receipt:
+    """That of the replica which paused longest."""
+    return max((outcome.receipt for outcome in outcomes if outcome.receipt), key=lambda each: each.pause_seconds)

@@ -80,7 +80,7 @@ class Follower:
     async def _is_due(self, newest: str | None) -> bool:
         """Weights that were resumed and are not there come back from the store too."""
         state = await self._coordinator.replicas.state()
-        is_free = state.weights != "released" and self._coordinator.update is None
+        is_free = state.weights != "released" and self._coordinator.current is None
         is_lost = state.weights != "ready" and state.models["target"].digest is None
         return newest is not None and is_free and (newest != self._seen or is_lost)
 

@@ -19,6 +19,11 @@ class NotServing(ServerUnavailable, ValueError):
 
 
 class Gate:
+    """Counts the running requests, makes new ones wait during a drain, and refuses them while the weights are away.
+
+    It runs on the front end's event loop. SGLang holds `reader_lock` for the length of each request.
+    """
+
     def __init__(self, unavailable: Callable[[], str | None]) -> None:
         self.running = 0
         self._unavailable = unavailable

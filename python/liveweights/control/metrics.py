@@ -14,6 +14,8 @@ from liveweights.protocol import Receipt, Status
 
 @dataclass
 class Metrics:
+    """Totals since the server started. The coordinator adds to them, on the front end's event loop."""
+
     updates: int = 0
     staging_seconds: float = 0.0
     pause_seconds: float = 0.0
@@ -32,6 +34,8 @@ class Metrics:
 
 @dataclass(eq=False)
 class Collector:
+    """What Prometheus' registry calls at each scrape, in the front end."""
+
     metrics: Metrics
     status: Callable[[], Status]
 

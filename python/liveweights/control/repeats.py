@@ -4,12 +4,9 @@ The call cannot simply run twice: a broadcast is not sent again, a handle to mem
 end finds no transaction.
 """
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
-
-from liveweights.control.coordinator import Coordinator
 
 # Clients try again within seconds. Later, an equal request is the next update from the same buffer.
 _KEPT_SECONDS = 60.0
@@ -23,34 +20,25 @@ class _Missed(NamedTuple):
 
 
 class Repeats:
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-        self._queue = asyncio.Lock()
+    """Owns the last answer whose client had hung up. It runs on the front end's event loop, one call at a time."""
+
+    def __init__(self, situation: Callable[[], object]) -> None:
+        """An answer is given again only while `situation` returns the same."""
+        self._situation = situation
         self._missed: _Missed | None = None
 
     async def answer(
         self, call: object, run: Callable[[], Awaitable[Any]], hung_up: Callable[[], Awaitable[bool]]
     ) -> Any:
-        async with self._queue:
-            missed, self._missed = self._missed, None
-            if (
-                missed
-                and (missed.call, missed.situation) == (call, self._situation)
-                and time.monotonic() < missed.until
-            ):
-                answer = missed.answer
-            else:
-                answer = await run()
-            situation = self._situation
-            if await hung_up():
-                self._missed = _Missed(call, situation, answer, time.monotonic() + _KEPT_SECONDS)
-            return answer
+        missed, self._missed = self._missed, None
+        if missed and (missed.call, missed.situation) == (call, self._situation()) and time.monotonic() < missed.until:
+            answer = missed.answer
+        else:
+            answer = await run()
+        situation = self._situation()
+        if await hung_up():
+            self._missed = _Missed(call, situation, answer, time.monotonic() + _KEPT_SECONDS)
+        return answer
 
     def forget(self) -> None:
         self._missed = None
-
-    @property
-    def _situation(self) -> object:
-        """An answer holds only while nothing else has happened to the weights."""
-        update, state = self._coordinator.update or self._coordinator.session, self._coordinator.replicas.known
-        return self._coordinator.last, update and (update.id, update.error), state and (state.weights, state.models)

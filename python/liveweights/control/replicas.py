@@ -1,4 +1,4 @@
-"""The tokenizer manager's view of its schedulers: calls to them all, their merged state, and their gate."""
+"""The front end's view of its schedulers: calls to them all, their merged state, and their running requests."""
 
 import asyncio
 import contextlib
@@ -7,18 +7,17 @@ from typing import Any, Protocol
 
 from liveweights import ops
 from liveweights.control.gate import Gate
-from liveweights.core.memory import merge, why_unavailable
 from liveweights.errors import Conflict, Kind, ServerUnavailable, UpdateRefused, from_status, root_cause
 from liveweights.ops import Outcome
-from liveweights.protocol import InFlight, State
+from liveweights.protocol import InFlight, ManifestInfo, Role, State
 from liveweights.settings import Settings
 
 
 class Link(Protocol):
-    """SGLang's tokenizer manager."""
+    """What `control` needs of SGLang's tokenizer manager. `server.link` implements it."""
 
     count: int
-    """How many answer a call."""
+    """How many schedulers answer a call: one for each replica."""
     device: str
     tp_size: int
     dp_size: int
@@ -44,11 +43,11 @@ class Link(Protocol):
 
 
 class Replicas:
+    """Owns what the front end knows of the schedulers' state, and the gate. It runs on the event loop."""
+
     def __init__(self, link: Link, settings: Settings) -> None:
         self.link, self.settings = link, settings
         self.gate = Gate(lambda: self.unavailable)
-        self.turn = asyncio.Lock()
-        """Whatever reads or writes weights takes its turn here."""
         self.known: State | None = None
         self.releasing = False
         self._unavailable: str | None = None
@@ -72,14 +71,19 @@ class Replicas:
             raise ServerUnavailable(f"No scheduler answered in {self.settings.operation_timeout:g} seconds.") from None
         except (OverflowError, UnicodeError) as error:  # from the wire's encoder
             raise UpdateRefused(f"The request is malformed: {error}.") from error
-        self.known = merge([outcome.state for outcome in outcomes if outcome.state])
-        self._unavailable = why_unavailable(self.known)
+        self.known = State.merge([outcome.state for outcome in outcomes if outcome.state])
+        self._unavailable = self.known.why_unavailable()
         if failures := [outcome.failure for outcome in outcomes if outcome.failure]:
             raise root_cause(from_status(each.status_code, each.message, each.kind) for each in failures)
         return outcomes
 
+    async def manifest(self, role: Role) -> ManifestInfo:
+        manifest = (await self.call(ops.Describe(role)))[0].manifest
+        assert manifest is not None
+        return manifest
+
     async def evict_if_damaged(self) -> None:
-        """The running requests get their 503. Paused ones may yet see the model mended."""
+        """End the running requests with a 503. Under a pause they wait, since an update may yet repair the model."""
         if (await self.state()).weights == "damaged" and not self.link.paused:
             await self.call(ops.Evict(self.unavailable))
 
@@ -87,13 +91,16 @@ class Replicas:
     async def quiet(
         self, in_flight: InFlight, *, even_paused: bool, cancelled: Callable[[], object] = bool
     ) -> AsyncIterator[None]:
-        """Let the running requests end as the policy says. Under a pause they cannot, and stock goes ahead."""
+        """Enter the block once the running requests have ended, if `in_flight` asks for that, and admit none meanwhile.
+
+        Under a pause they cannot drain. The block then runs if `even_paused`, and is refused otherwise.
+        """
         if in_flight in ("keep", "retract"):
             yield
             return
 
         def stuck() -> bool:
-            # Again at each look, for the requests that were still being tokenized.
+            # Aborted again at each poll, for the requests that were still being tokenized.
             if in_flight == "abort":
                 self.link.abort_all()
             return self.link.paused or self._unavailable is not None or bool(cancelled())

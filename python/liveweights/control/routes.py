@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import msgspec
 
 from liveweights import protocol
-from liveweights.control.coordinator import Phase
 from liveweights.control.relay import relay
 from liveweights.control.service import Service
 from liveweights.errors import Kind, LiveWeightsError, UpdateRefused
@@ -18,37 +17,31 @@ MAX_BODY_BYTES = 1 << 20
 
 
 class Nothing(msgspec.Struct):
-    pass
+    """The body of a route that takes no fields."""
 
 
 class Route(NamedTuple):
+    """The type of a request's body, and the function that answers it."""
+
     request: type
     handle: Callable[[Service, Any], Awaitable[Any]]
     methods: tuple[str, ...] = ("POST",)
     admin: bool = True
 
 
-async def _extend(service: Service, request: protocol.Commit) -> protocol.Done:
-    """Start a vote's time again, while its publisher waits for other servers or for a check."""
-    update = service.coordinator.update
-    if not (update and update.id == request.transaction and update.phase is Phase.VOTED and update.expiry):
-        return protocol.Done("No such transaction is waiting.")
-    update.expiry.cancel()
-    service.coordinator.wait(update, Phase.VOTED)
-    return protocol.Done(f"Transaction {update.id} goes on waiting.")
-
-
 ROUTES = {
     "/publish_weights": Route(protocol.Publish, lambda service, body: service.coordinator.publish(body)),
     "/commit_weight_update": Route(protocol.Commit, lambda service, body: service.coordinator.commit(body)),
-    "/abort_weight_update": Route(protocol.Abort, lambda service, body: service.coordinator.abort(body)),
-    "/extend_weight_update": Route(protocol.Commit, _extend),
+    "/abort_weight_update": Route(protocol.Abort, Service.abort),
+    "/extend_weight_update": Route(protocol.Commit, lambda service, body: service.coordinator.extend(body)),
     "/relay_weights": Route(protocol.Relay, relay),
     "/rollback_weights": Route(protocol.Rollback, lambda service, body: service.coordinator.rollback(body)),
     "/pull_weight_version": Route(protocol.Pull, lambda service, body: service.follower.pull(body)),
     "/join_weight_group": Route(protocol.Join, Service.join),
     "/weight_status": Route(Nothing, lambda service, _: service.status(), ("GET", "POST")),
-    "/weight_manifest": Route(protocol.OfRole, Service.manifest, ("GET", "POST")),
+    "/weight_manifest": Route(
+        protocol.OfRole, lambda service, body: service.replicas.manifest(body.role), ("GET", "POST")
+    ),
     "/weight_digests": Route(protocol.OfRole, Service.digests, ("GET", "POST")),
     # These two take the place of stock's, whose replies cannot say anything.
     "/release_memory_occupation": Route(protocol.Sleep, Service.sleep, ("GET", "POST")),
@@ -59,7 +52,7 @@ ROUTES = {
 async def answer(service: Service, route: Route, body: bytes) -> tuple[int, bytes]:
     """A status code and JSON."""
     try:
-        return 200, msgspec.json.encode(await service.attend(route.handle(service, _decode(body, route.request))))
+        return 200, msgspec.json.encode(await service.run(route.handle(service, _decode(body, route.request))))
     except Exception as error:  # Such as a store's own errors.
         if not isinstance(error, LiveWeightsError):
             logger.exception("A weight request failed.")

@@ -8,30 +8,37 @@ from typing import TypeVar
 import msgspec
 
 from liveweights import ops, protocol
-from liveweights.control.coordinator import Coordinator
+from liveweights.control.coordinator import Coordinator, ServerTransaction
 from liveweights.control.follower import Follower
 from liveweights.control.metrics import Collector
+from liveweights.control.repeats import Repeats
 from liveweights.control.replicas import Link, Replicas
 from liveweights.control.sessions import Sessions
-from liveweights.core.memory import parse_tags
 from liveweights.errors import Kind, LiveWeightsError, UpdateRefused
-from liveweights.protocol import Digests, Done, ManifestInfo, OfRole, Status
+from liveweights.protocol import Digests, Done, OfRole, Status, parse_tags
 from liveweights.settings import Settings
+from liveweights.states import Phase
 from liveweights.transport.ring import host_id
 
 T = TypeVar("T")
 
 
 class Service:
+    """Owns all that `control` keeps for one server, and has the calls that are not part of a transaction.
+
+    It lives in SGLang's tokenizer manager, and runs on that event loop.
+    """
+
     def __init__(self, link: Link, settings: Settings) -> None:
         self.replicas = Replicas(link, settings)
         self.coordinator = Coordinator(self.replicas)
         self.sessions = Sessions(self.coordinator)
+        self.repeats = Repeats(self._situation)
         self.follower = Follower(self.coordinator, settings)
         self._host = host_id() if link.single_host else None
 
-    async def attend(self, work: Awaitable[T]) -> T:
-        """See an operation through even if its caller leaves, and say of a refusal what is being served."""
+    async def run(self, work: Awaitable[T]) -> T:
+        """Finish a call even if its client hangs up. Count a refusal, and add to it what is being served."""
         try:
             return await asyncio.shield(work)
         except LiveWeightsError as error:
@@ -57,9 +64,7 @@ class Service:
         """Blocks the thread that warms the server up, until a follower serves its store's newest version."""
         settings = self.replicas.settings
         if settings.follow and not self.follower.level.wait(settings.operation_timeout):
-            raise LiveWeightsError(
-                f"Never got to the newest version of {settings.follow}, so the server stays unready."
-            )
+            raise LiveWeightsError(f"Cannot load the newest version of {settings.follow}, so the server is not ready.")
 
     def collector(self) -> Collector:
         """For a Prometheus registry."""
@@ -70,18 +75,15 @@ class Service:
         return self.known_status()
 
     def known_status(self) -> Status:
-        state, link, update = (
-            self.replicas.known,
-            self.replicas.link,
-            self.coordinator.update or self.coordinator.session,
-        )
+        state, link, transaction = self.replicas.known, self.replicas.link, self._transaction
         assert state is not None
         return Status(
             **msgspec.structs.asdict(state),
             version=state.models["target"].version,
             digest=state.models["target"].digest,
             unavailable=self.replicas.unavailable,
-            transaction=update.describe() if update else None,
+            transaction=transaction.describe() if transaction else None,
+            dropped_vote=self.coordinator.dropped_vote,
             last=self.coordinator.last,
             following=self.follower.status,
             device=link.device,
@@ -91,12 +93,18 @@ class Service:
             revision=protocol.REVISION,
         )
 
-    async def manifest(self, request: OfRole) -> ManifestInfo:
-        manifest = (await self.replicas.call(ops.Describe(request.role)))[0].manifest
-        assert manifest is not None
-        return manifest
+    async def abort(self, request: protocol.Abort) -> Done:
+        transaction = self._transaction
+        if transaction is None or request.transaction not in (None, transaction.id):
+            return Done("No such transaction is open.")
+        await self.coordinator.drop(transaction, "It was aborted.")
+        if self.sessions.current is transaction:
+            self.sessions.current = None
+        outcome = "had been committed" if transaction.phase is Phase.COMMITTED else "was aborted"
+        return Done(f"Transaction {transaction.id} {outcome}.")
 
     async def digests(self, request: OfRole) -> Digests:
+        """A tensor on which the replicas differ has none."""
         first, *others = [
             outcome.digests for outcome in await self.read(ops.ReadDigests(request.role)) if outcome.digests
         ]
@@ -107,7 +115,7 @@ class Service:
         return Digests(tensors=agreed)
 
     async def read(self, op: ops.AnyOp) -> list[ops.Outcome]:
-        async with self.replicas.turn:
+        async with self.coordinator.lock:
             return await self.replicas.call(op)
 
     async def join(self, request: protocol.Join, stock: bool = False) -> Done:
@@ -123,12 +131,12 @@ class Service:
     async def sleep(self, request: protocol.Sleep) -> Done:
         replicas, coordinator, why = self.replicas, self.coordinator, "Memory was released."
         release = ops.Release(uuid.uuid4().hex, parse_tags(request.tags), request.keep_weights)
-        if await self._tags(request.tags, "resident") and coordinator.update:
-            await coordinator.drop(coordinator.update, why)
-        async with replicas.turn:
+        if await self._tags(request.tags, "resident") and coordinator.current:
+            await coordinator.drop(coordinator.current, why)
+        async with coordinator.lock:
             tags = await self._tags(request.tags, "resident")
-            if tags and coordinator.update:  # It began while this call waited for its turn.
-                await coordinator.fail(coordinator.update, why)
+            if tags and coordinator.current:  # It began while this call waited for the lock.
+                await coordinator.fail(coordinator.current, why)
             replicas.releasing = bool(tags)
             try:
                 # With nothing known to be resident, a replica whose last release failed still has to be asked.
@@ -140,10 +148,21 @@ class Service:
         return Done(f"Released: {', '.join(tags) or 'nothing more'}.{freed}")
 
     async def wake(self, request: protocol.Wake) -> Done:
-        async with self.replicas.turn:
+        async with self.coordinator.lock:
             if tags := await self._tags(request.tags, "released"):
                 await self.replicas.call(ops.Resume(tags))
         return Done(f"Resumed: {', '.join(tags) or 'nothing more'}. {self.replicas.unavailable or ''}".strip())
+
+    @property
+    def _transaction(self) -> ServerTransaction | None:
+        """The open one, or else a stock client's that has failed and has not been ended."""
+        return self.coordinator.current or self.sessions.current
+
+    def _situation(self) -> object:
+        """Changes whenever something has happened to the weights."""
+        transaction, state = self._transaction, self.replicas.known
+        weights = state and (state.weights, state.models)
+        return self.coordinator.last, transaction and (transaction.id, transaction.error), weights
 
     async def _tags(self, asked: list[str] | None, now: str) -> list[str]:
         memory = (await self.replicas.state()).memory

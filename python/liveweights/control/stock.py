@@ -3,6 +3,7 @@
 The HTTP routes and `Engine` call these, and so does verl, in process.
 """
 
+import asyncio
 import contextlib
 import functools
 import hashlib
@@ -23,27 +24,34 @@ METHODS: dict[str, Callable[..., Awaitable[Any]]] = {}
 """By name, what takes the place of each stock method."""
 
 
-def _replaces(refused: Callable[[str], Any] | None = None, *, repeatable: bool = True) -> Callable[[Handler], Handler]:
+def _replaces(
+    refused: Callable[[str], Any] | None = None, *, queued: bool = False, repeatable: bool = True
+) -> Callable[[Handler], Handler]:
     """`refused` makes stock's reply out of an error's message. Without it, the error is raised.
 
-    A call that is not `repeatable` runs only once, though its client may time out and send it again.
+    Calls that are `queued` run one at a time, under the lock of `Sessions`. One that is not `repeatable` runs only
+    once, though its client may time out and send it again.
     """
 
     def register(handler: Handler) -> Handler:
         async def run(service: Service, obj: Any) -> Any:
             try:
-                return await service.attend(handler(service, obj))
+                return await service.run(handler(service, obj))
             except LiveWeightsError as error:
                 if refused is None:
                     raise
                 return refused(str(error))
 
+        async def run_in_order(service: Service, obj: Any, request: Any) -> Any:
+            async with service.sessions.lock:
+                if repeatable or request is None:
+                    return await run(service, obj)
+                return await service.repeats.answer(obj, lambda: run(service, obj), request.is_disconnected)
+
         @functools.wraps(handler)
         async def method(tokenizer: Any, obj: Any, request: Any = None) -> Any:
             service: Service = tokenizer.liveweights
-            if repeatable or request is None:
-                return await run(service, obj)
-            return await service.sessions.repeats.answer(obj, lambda: run(service, obj), request.is_disconnected)
+            return await (asyncio.shield(run_in_order(service, obj, request)) if queued else run(service, obj))
 
         METHODS[handler.__name__] = method
         return handler
@@ -63,10 +71,11 @@ def _role(selector: str) -> Role | None:
 
 @contextlib.asynccontextmanager
 async def _reading_bucket(service: Service) -> AsyncIterator[None]:
+    """A bucket whose request cannot be read counts against its transaction, like any other that is refused."""
     try:
         yield
     except UpdateRefused as error:
-        await service.sessions.spoil(error)
+        await service.sessions.refuse(None, error)
         raise
 
 
@@ -87,7 +96,7 @@ async def _bucket(service: Service, obj: Any, source: ops.Source, **more: Any) -
     return True, f"The weights are updated.{labelled}"
 
 
-@_replaces(lambda message: (False, message, 0))
+@_replaces(lambda message: (False, message, 0), queued=True)
 async def update_weights_from_disk(service: Service, obj: Any) -> tuple[bool, str, Any]:
     inherited = service.replicas.link.origin[1]
     load_format = obj.load_format or (inherited if inherited in _DISK_FORMATS else "auto")
@@ -104,7 +113,7 @@ async def update_weights_from_disk(service: Service, obj: Any) -> tuple[bool, st
     return *reply, 0 if count == 1 else [0] * count
 
 
-@_replaces(_failed, repeatable=False)
+@_replaces(_failed, queued=True, repeatable=False)
 async def update_weights_from_distributed(service: Service, obj: Any) -> tuple[bool, str]:
     dtypes, shapes = list(map(str, obj.dtypes)), list(map(list, obj.shapes))
     return await _bucket(
@@ -112,7 +121,7 @@ async def update_weights_from_distributed(service: Service, obj: Any) -> tuple[b
     )
 
 
-@_replaces(_failed, repeatable=False)
+@_replaces(_failed, queued=True, repeatable=False)
 async def update_weights_from_tensor(service: Service, obj: Any) -> tuple[bool, str]:
     async with _reading_bucket(service):
         try:
@@ -124,24 +133,24 @@ async def update_weights_from_tensor(service: Service, obj: Any) -> tuple[bool, 
     return await _bucket(service, obj, ops.TensorSource(payloads, obj.load_format))
 
 
-@_replaces(_failed)
+@_replaces(_failed, queued=True)
 async def update_weights_from_ipc(service: Service, obj: Any) -> tuple[bool, str]:
     return await _bucket(service, obj, ops.IpcSource(obj.zmq_handles))
 
 
-@_replaces(_failed, repeatable=False)
+@_replaces(_failed, queued=True, repeatable=False)
 async def begin_weight_update(service: Service, obj: Any) -> tuple[bool, str]:
     await service.sessions.begin(_role(obj.selector))
     return True, "Success"
 
 
-@_replaces(_failed, repeatable=False)
+@_replaces(_failed, queued=True, repeatable=False)
 async def end_weight_update(service: Service, obj: Any) -> tuple[bool, str]:
     await service.sessions.end()
     return True, "Success"
 
 
-@_replaces()
+@_replaces(queued=True)
 async def update_weight_version(service: Service, obj: Any) -> None:
     await service.sessions.relabel(obj.new_version)
 
@@ -166,7 +175,7 @@ async def init_weights_update_group(service: Service, obj: Any) -> tuple[bool, s
         raise UpdateRefused("backend is 'nccl', and this server runs on a CPU; expected 'gloo'.", Kind.GROUP)
     done = await service.join(join, stock=True)
     # A trainer that takes a dead one's place sends the same requests, and does broadcast.
-    service.sessions.repeats.forget()
+    service.repeats.forget()
     return True, done.message
 
 
@@ -187,7 +196,10 @@ async def get_weights_by_name(service: Service, obj: Any) -> Any:
 async def check_weights(service: Service, obj: Any) -> tuple[bool, str, list[Any] | None, str | None]:
     if _role(obj.selector) == "draft" and "draft" not in (await service.replicas.state()).models:
         raise UpdateRefused("This server has no draft model.", Kind.ROLE)
-    outcomes = await service.read(ops.Check(obj.action, obj.allow_quant_error, obj.skip_tensor_list, obj.selector))
+    check = ops.Check(
+        obj.action, obj.allow_quant_error, obj.skip_tensor_list, obj.selector, getattr(obj, "names", None)
+    )
+    outcomes = await service.read(check)
     ranks = [rank for outcome in outcomes for rank in outcome.values or ()]
     if not ranks:
         return True, "Success.", None, None

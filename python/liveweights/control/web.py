@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from liveweights.control import gate
-from liveweights.control.dropped import dropped_routes
+from liveweights.control.framework_routes import FRAMEWORK_ROUTES
 from liveweights.control.routes import MAX_BODY_BYTES, ROUTES, Route, answer
 from liveweights.control.service import Service
 
@@ -20,7 +20,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 def install(app: FastAPI, service: Service, as_admin: Callable[[Endpoint], Endpoint]) -> None:
     """Add all of ours to SGLang's app. `as_admin` marks an endpoint as one that needs the admin key."""
-    add_routes(app, service, ROUTES | dropped_routes(), as_admin)
+    add_routes(app, service, ROUTES | FRAMEWORK_ROUTES, as_admin)
     app.add_middleware(Availability, service=service)
     lifespan = app.router.lifespan_context
 
@@ -82,7 +82,10 @@ def _schema(request: type) -> Any:
 
 
 class Availability:
-    """SGLang's many generation routes each report an exception in their own way, and streams only after a 200."""
+    """Middleware that answers 503 for a request that the gate refused.
+
+    SGLang's many generation routes each report an exception in their own way, and its streams only after a 200.
+    """
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._replicas, self._coordinator = app, service.replicas, service.coordinator
@@ -90,10 +93,10 @@ class Availability:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reason = self._replicas.unavailable
         # A request that has to wait, for a continue or a drain, may find the weights gone afterwards.
-        if scope["type"] != "http" or not (reason or self._replicas.link.paused or self._coordinator.update):
+        if scope["type"] != "http" or not (reason or self._replicas.link.paused or self._coordinator.current):
             await self._app(scope, receive, send)
         elif reason and scope["path"] in ("/health", "/health_generate"):
-            # A sleeping server is healthy. A damaged one is not, until an update or a restart mends it.
+            # A sleeping server is healthy. A damaged one is not, until an update or a restart repairs it.
             is_damaged = self._replicas.known is not None and self._replicas.known.weights == "damaged"
             await Response(status_code=503 if is_damaged else 200)(scope, receive, send)
         else:

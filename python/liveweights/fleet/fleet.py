@@ -12,7 +12,6 @@ import ray
 
 from liveweights.adapters.completion import Completion, Prompt
 from liveweights.adapters.process import ServerProcess
-from liveweights.core.memory import KV_CACHE, WEIGHTS, parse_tags
 from liveweights.errors import Conflict, Kind, ServerUnavailable, UpdateRefused
 from liveweights.fleet.actor import Launch
 from liveweights.fleet.history import History
@@ -22,7 +21,7 @@ from liveweights.fleet.members import Members
 from liveweights.fleet.router import Router
 from liveweights.fleet.slot import Slot, SlotConfig
 from liveweights.fleet.supervisor import Supervisor
-from liveweights.protocol import Done, InFlight, Receipt
+from liveweights.protocol import KV_CACHE, WEIGHTS, Done, InFlight, Receipt, parse_tags
 from liveweights.trainer.client import Server, on_each
 from liveweights.trainer.publisher import Publisher, Transport
 

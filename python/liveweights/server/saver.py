@@ -9,7 +9,7 @@ from sglang.srt.platforms import current_platform
 from sglang.srt.runtime_context import get_exec
 
 from liveweights.core import pages
-from liveweights.core.memory import CUDA_GRAPH, KV_CACHE, WEIGHTS
+from liveweights.protocol import CUDA_GRAPH, KV_CACHE, WEIGHTS
 from liveweights.worker.model import all_storages, storages_of
 
 # A disaggregated server's queues hold registrations of the KV cache.

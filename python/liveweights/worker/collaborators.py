@@ -1,4 +1,4 @@
-"""What the manager needs of SGLang's scheduler. Tests put a toy in its place."""
+"""What the manager needs of SGLang's scheduler. `server` implements it, and it is called on the scheduler's thread."""
 
 from typing import Any, Protocol
 
@@ -16,17 +16,21 @@ class Generation(Protocol):
     def switched(self, role: Role, commit: ops.Commit) -> None:
         """The weights have changed: fence old prefixes, change the label and flush."""
 
-    def relabel(self, version: str) -> None: ...
+    def relabel(self, version: str) -> None:
+        """Label the tokens that are generated from now on."""
 
-    def evict(self, is_held: bool, unavailable: str | None) -> None: ...
+    def evict(self, is_held: bool, unavailable: str | None) -> None:
+        """If generation is held or paused, end every request: with a 503 that says `unavailable`, or as aborted."""
 
-    def load(self) -> dict[str, int]: ...
+    def load(self) -> dict[str, int]:
+        """The counts that /get_load reports."""
 
-    def observe(self, source: str, seconds: float) -> None: ...
+    def observe(self, source: str, seconds: float) -> None:
+        """Add an update to SGLang's own metric."""
 
 
 class Runners(Protocol):
-    """What SGLang's model runners already do well."""
+    """The parts of stock's routes that SGLang's model runners go on doing."""
 
     @property
     def form_group(self) -> Form: ...

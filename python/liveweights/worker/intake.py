@@ -11,16 +11,21 @@ from liveweights.errors import Kind, UpdateRefused, some
 
 
 class Intake:
+    """Owns what one transaction's checks must remember from bucket to bucket. It runs on the helper thread.
+
+    Names, shapes and dtypes are checked here. Values are checked in the pass that copies them.
+    """
+
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        self.names: set[str] = set()
         self.ignored: set[str] = set()
-        self.nbytes = 0
+        self.nbytes = self.patches = 0
         self._tied = {*manifest.aliases, *manifest.aliases.values()}
         self._tied_digests: dict[str, int] = defaultdict(int)
         self._unfinished: dict[str, tuple[Spec, int]] = {}
 
     def accept(self, bucket: Bucket) -> Bucket:
+        """Raises, or returns the bucket with fused tensors split, tied ones renamed and ignored ones left out."""
         specs = {item.name: item.spec for item in bucket}
         if len(specs) < len(bucket):  # A name came twice, perhaps in two shapes.
             for item in bucket:
@@ -32,25 +37,22 @@ class Intake:
         for item in bucket:
             self.nbytes += item.data.nbytes if isinstance(item, Piece) else len(item.blob)
             if isinstance(item, Piece):
-                self._follow(item)
+                self._check_order(item)
             if item.name in self.manifest.ignored:
                 self.ignored.add(item.name)
             else:
                 accepted += self._split(item) if isinstance(item, Piece) else [self._check_patch(item)]
-        self.names.update(item.name for item in accepted)
         return accepted
 
-    def finish(self, partial: bool) -> None:
+    def finish(self) -> None:
         if self._unfinished:
             raise UpdateRefused(f"The update ended in the middle of {some(self._unfinished)}.", Kind.INCOMPLETE)
-        if not partial:
-            self.manifest.check_complete(self.names)
 
     def cast(self, piece: Piece) -> Piece:
         spec = self.manifest.specs.get(piece.name)
         return piece if not spec or spec.dtype == piece.data.dtype else piece._replace(data=piece.data.to(spec.dtype))
 
-    def _follow(self, piece: Piece) -> None:
+    def _check_order(self, piece: Piece) -> None:
         """Pieces come in order. One that starts at 0 begins its tensor again, as a retry does."""
         sent, end = piece.spec, piece.start + piece.data.numel()
         spec, expected = self._unfinished.pop(piece.name, (sent, 0))
@@ -93,6 +95,7 @@ class Intake:
         parts = self.manifest.parts(patch.name)
         if len(parts) != 1 or patch.spec != self.manifest.specs[parts[0]]:
             raise UpdateRefused(f"{patch.name}: a delta needs the checkpoint's name and the served dtype.", Kind.BASE)
+        self.patches += 1
         return patch._replace(name=parts[0])
 
 

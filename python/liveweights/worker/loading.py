@@ -15,7 +15,10 @@ BATCH_BYTES = 32 << 20
 
 
 class Batches:
-    """Joins pieces into whole, checked tensors of its own, and passes them on a batch at a time."""
+    """Joins pieces into whole tensors, checks their values, and passes them to the loader a batch at a time.
+
+    It owns copies of the tensors, since a transport reuses its memory. It runs on the helper thread.
+    """
 
     def __init__(
         self,

@@ -11,12 +11,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from liveweights import ops
-from liveweights.core.memory import KV_CACHE, merge, why_unavailable
 from liveweights.errors import Conflict, Kind, LiveWeightsError, UpdateRefused
 from liveweights.ops import Outcome
-from liveweights.protocol import Failure, Receipt, Role
+from liveweights.protocol import KV_CACHE, Failure, Receipt, Role, State
+from liveweights.states import Framing, Writing
 from liveweights.transport.groups import form_own
-from liveweights.worker import readback
 from liveweights.worker.collaborators import Generation, Runners
 from liveweights.worker.rank import Rank
 from liveweights.worker.served import digest_of
@@ -31,26 +30,33 @@ T = TypeVar("T")
 
 
 class _Helper(enum.Enum):
-    """The thread that works on the transaction. It is abandoned when an operation runs out of time."""
+    """The state of the thread that works on the transaction. It is abandoned when an operation runs out of time."""
 
     IDLE, AT_WORK, ABANDONED = range(3)
 
 
 @dataclass(kw_only=True, slots=True)
 class WeightManager:
+    """Takes the place of SGLang's weight updater in a scheduler process, and runs the front end's `ops` on its `Rank`.
+
+    Each operation is a coroutine on the scheduler's thread. It gives the rank's work to `tasks`, so that all ranks get
+    all results or the same error, and take the same branch afterwards.
+    """
+
     rank: Rank
     tasks: Tasks
     sources: Sources
     generation: Generation
     runners: Runners
     unavailable: bool = False
-    """Like `writing`, the same on all ranks. While either is set, no forward step runs."""
+    """The weights or the KV cache are not there. Like `writing`, it is the same on all ranks, and stops every step."""
     writing: bool = False
+    """Serving memory is being written."""
     _helper: _Helper = _Helper.IDLE
 
     @property
     def offload_tags(self) -> set[str]:
-        return self.rank.memory.released
+        return self.rank.released
 
     def submit(self, requested: Sequence[ops.AnyOp], reply: Callable[[Outcome], None]) -> None:
         """Start on the operations, and reply at this step or a later one. Nothing is raised."""
@@ -60,6 +66,7 @@ class WeightManager:
         outcome = Outcome()
         for op in requested:
             if outcome.failure:
+                # The rest is skipped, but a sender must not be left waiting.
                 if not isinstance(op, ops.Stage):
                     continue
                 op = ops.Discard(op.source)
@@ -76,8 +83,8 @@ class WeightManager:
                 outcome.failure = outcome.failure or Failure(
                     message=str(error), kind=error.kind, status_code=error.status_code
                 )
-        outcome.state = merge(self.tasks.gather(self.rank.state(self.sources.groups.names)))
-        self.unavailable = why_unavailable(outcome.state) is not None
+        outcome.state = State.merge(self.tasks.gather(self.rank.state(self.sources.groups.names)))
+        self.unavailable = outcome.state.why_unavailable() is not None
         reply(outcome)
 
     @property
@@ -88,32 +95,21 @@ class WeightManager:
 
     async def _begin(self, op: ops.Begin, outcome: Outcome) -> None:
         self.runners.require_updatable()
-        self.rank.memory.require_weights()
+        served = self.rank.model(op.role)
         if op.base is not None:
-            served = self.rank.model(op.role)
             if served.contents.digest is None:
-                await self._read_digests(ops.ReadDigests(op.role), Outcome())
+                served.combine(await self.tasks.later(served.read_each))
             if served.contents.digest != op.base:
                 raise Conflict(f"The delta's base is {op.base}, but {served.contents.digest} is served.", Kind.BASE)
-        self.rank.begin(
-            op.id,
-            op.role,
-            partial=op.partial,
-            in_place=op.in_place,
-            deferred=op.deferred,
-            loose=op.loose,
-            aliases=op.aliases,
-        )
-
-    async def _unpack(self, op: ops.Unpack, outcome: Outcome) -> None:
-        self._hold()
-        self.tasks.now(self._transaction.go_in_place().unpack)
+        self.rank.begin(op)
+        if op.writing.holds_generation:
+            self._hold()
+            if op.framing is Framing.BEGIN:  # The sender may write to serving memory itself, from now on.
+                self.tasks.now(self._transaction.go_in_place().unpack)
 
     async def _stage(self, op: ops.Stage, outcome: Outcome) -> None:
         transaction, source = self._transaction, op.source
-        if not transaction.loose and (
-            transaction.in_place or (isinstance(source, ops.TensorSource) and source.is_custom)
-        ):
+        if transaction.writing is Writing.SHADOW and isinstance(source, ops.TensorSource) and source.is_custom:
             self._hold()
         transaction.source = str(source.__struct_config__.tag)
         await self._on_helper(lambda: self.sources.stage(source, transaction))
@@ -123,17 +119,14 @@ class WeightManager:
 
     async def _vote(self, op: ops.Vote, outcome: Outcome) -> None:
         transaction = self._transaction
-        if not transaction.buckets:
+        if transaction.source is None:
             self._hold()
             self.tasks.now(lambda: self.rank.adopt_live_writes(transaction, whole=op.adopts))
-        shares = (
-            self.tasks.now(transaction.vote) if transaction.votes_at_once else await self._on_helper(transaction.vote)
-        )
-        transaction.digest = digest_of(shares)
-        if transaction.claim and transaction.digest and transaction.claim != transaction.digest:
-            raise UpdateRefused(
-                f"The staged digest is {transaction.digest}, not the sender's {transaction.claim}.", Kind.DIGEST
-            )
+        vote = transaction.vote
+        shares = self.tasks.now(vote) if transaction.vote_is_quick else await self._on_helper(vote)
+        transaction.digest, expected = digest_of(shares), transaction.senders_digest
+        if expected and transaction.digest not in (expected, None):
+            raise UpdateRefused(f"The staged digest is {transaction.digest}, not the sender's {expected}.", Kind.DIGEST)
         outcome.receipt = transaction.receipt()
 
     async def _commit(self, op: ops.Commit, outcome: Outcome) -> None:
@@ -147,7 +140,7 @@ class WeightManager:
         self.rank.committed(transaction, op.version, transaction.digest or digest_of(shares))
         self._switched(served.role, op)
         now = time.perf_counter()
-        self.generation.observe(transaction.source, now - transaction.opened)
+        self.generation.observe(transaction.source or "live", now - transaction.opened)
         outcome.receipt = msgspec.structs.replace(
             receipt,
             version=served.contents.version,
@@ -158,14 +151,15 @@ class WeightManager:
 
     async def _cancel(self, op: ops.Cancel, outcome: Outcome) -> None:
         if self.rank.transaction:
-            self.rank.transaction.cancelled = True
+            self.rank.transaction.cancelled.set()
 
     async def _abort(self, op: ops.Abort, outcome: Outcome) -> None:
         if self._helper is _Helper.IDLE:
             self.writing = False
             self.tasks.now(self.rank.abort)
-        else:  # It cannot be stopped, and may still write. Its end carries out the abort.
-            self._helper, self._transaction.cancelled = _Helper.ABANDONED, True
+        else:  # A thread cannot be stopped, and this one may still write. `_on_helper` aborts once it has ended.
+            self._helper = _Helper.ABANDONED
+            self._transaction.cancelled.set()
 
     async def _rollback(self, op: ops.Rollback, outcome: Outcome) -> None:
         started = time.perf_counter()
@@ -183,7 +177,7 @@ class WeightManager:
         )
 
     async def _relabel(self, op: ops.Relabel, outcome: Outcome) -> None:
-        target = self.rank.model("target")
+        target = self.rank.record("target")
         target.contents = replace(target.contents, version=op.version)
         self.generation.relabel(op.version)
 
@@ -194,25 +188,21 @@ class WeightManager:
         outcome.values = [self.generation.load()]
 
     async def _describe(self, op: ops.Describe, outcome: Outcome) -> None:
-        outcome.manifest = self.rank.model(op.role).survey.manifest.to_wire()
+        outcome.manifest = self.rank.record(op.role).survey.manifest.to_wire()
 
     async def _read_digests(self, op: ops.ReadDigests, outcome: Outcome) -> None:
-        self.rank.memory.require_weights()
         served = self.rank.model(op.role)
-        outcome.digests = readback.combine(served, await self.tasks.later(lambda: readback.shares(served)))
+        outcome.digests = served.combine(await self.tasks.later(served.read_each))
 
     async def _read_tensor(self, op: ops.ReadTensor, outcome: Outcome) -> None:
-        self.rank.memory.require_weights()
         served = self.rank.model("target")
-        if readback.can_fetch(served, op.name):
-            outcome.values = readback.to_rows(
-                served, op.name, self.tasks.now(lambda: readback.fetch(served, op.name, op.rows))
-            )
+        if served.can_fetch(op.name):
+            outcome.values = served.to_rows(op.name, self.tasks.now(lambda: served.fetch(op.name, op.rows)))
         else:
             outcome.values = self.tasks.now(lambda: self.runners.read_tensor(op.name, op.rows))[0]
 
     async def _check(self, op: ops.Check, outcome: Outcome) -> None:
-        self.rank.memory.require_weights()
+        self.rank.model("target")
         self._settle(retract=False)
         if op.action == "reset_tensors":
             self.rank.forget_contents()
@@ -221,7 +211,7 @@ class WeightManager:
 
     async def _release(self, op: ops.Release, outcome: Outcome) -> None:
         self.runners.require_updatable()
-        tags = self.rank.memory.to_release(op.tags)
+        tags = [tag for tag in op.tags if tag not in self.rank.released]
         if not tags:
             return
         self._settle(retract=True)
@@ -232,8 +222,8 @@ class WeightManager:
         self.tasks.now(lambda: self.rank.release(tags, op.keep_weights, stashes[0]))
 
     async def _resume(self, op: ops.Resume, outcome: Outcome) -> None:
-        tags = self.rank.memory.to_resume(op.tags)
-        self.tasks.now(lambda: self.rank.reclaim(tags))
+        tags = [tag for tag in op.tags if tag in self.rank.released]
+        self.tasks.now(lambda: self.rank.map_again(tags))
         self.rank.resumed(tags)
 
     async def _join_group(self, op: ops.JoinGroup, outcome: Outcome) -> None:
@@ -267,6 +257,7 @@ class WeightManager:
             self.tasks.now(lambda: self.generation.switched(role, commit))
 
     def _hold(self) -> None:
+        """Stop generation until the transaction ends."""
         self.writing = True
         self._settle(retract=False)
 
@@ -279,9 +270,9 @@ class WeightManager:
         self._save(lambda: self.runners.save_remote(params))
 
     def _save(self, save: Callable[[], None]) -> None:
-        state = merge(self.tasks.gather(self.rank.state([])))
+        state = State.merge(self.tasks.gather(self.rank.state([])))
         if state.weights != "ready" or self.writing:
-            raise Conflict(f"The weights cannot be saved now. {why_unavailable(state) or 'They are being written.'}")
+            raise Conflict(f"The weights cannot be saved now. {state.why_unavailable() or 'They are being written.'}")
         self.tasks.now(save)
 
     def _bypassed(self, request: object) -> None:
@@ -296,7 +287,6 @@ class WeightManager:
 
 _HANDLERS: dict[type, Callable[[WeightManager, Any, Outcome], Awaitable[None]]] = {
     ops.Begin: WeightManager._begin,
-    ops.Unpack: WeightManager._unpack,
     ops.Stage: WeightManager._stage,
     ops.Discard: WeightManager._discard,
     ops.Vote: WeightManager._vote,

@@ -1,4 +1,4 @@
-"""What `core` needs of a served model, and the walk over the tensors that it holds."""
+"""What the worker needs of a served model, and the walk over the tensors that it holds."""
 
 import contextlib
 import logging
@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 
 class Model(Protocol):
+    """A model and its loader. `server.runners` implements it, and it is called on the scheduler's thread."""
+
     @property
     def modules(self) -> Sequence[nn.Module]:
         """The model itself first, then any drafts that load from the same checkpoint."""
@@ -28,7 +30,7 @@ class Model(Protocol):
         """Post-process what was loaded. Not generally repeatable without `unpack`."""
 
     def derive(self) -> None:
-        """Refresh the tensors that `load` computes, after a write that went around it."""
+        """Refresh the tensors that `load` computes, after a write that bypassed it."""
 
 
 def _holders(modules: Iterable[nn.Module]) -> Iterator[dict[str, Any]]:

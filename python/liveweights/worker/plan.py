@@ -22,6 +22,8 @@ def live(storage: UntypedStorage) -> UntypedStorage:
 
 
 class Span(NamedTuple):
+    """A range of bytes in a storage."""
+
     storage: UntypedStorage
     start: int
     stop: int
@@ -35,6 +37,8 @@ class Span(NamedTuple):
 
 
 class Block(NamedTuple):
+    """A region of a checkpoint tensor, which this rank holds in `storage` from byte `at`."""
+
     region: Region
     storage: UntypedStorage
     at: int
@@ -66,6 +70,8 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """One rank's blocks of each tensor. It is made at start-up and never changes, so any thread may read it."""
+
     specs: Mapping[str, Spec]
     blocks: Mapping[str, Sequence[Block]]
     """Only for tensors that the ranks together hold whole and unchanged. Empty for one that other ranks hold."""
@@ -111,7 +117,7 @@ class Plan:
         return self.shares(names, (result.digest for result in scans))
 
     def fetch(self, name: str) -> torch.Tensor:
-        """The bytes of the whole tensor, with zeros for what other ranks answer for."""
+        """The bytes of the whole tensor, with zeros for what other ranks contribute."""
         whole = torch.zeros(self.specs[name].nbytes, dtype=torch.uint8)
         for block in self.blocks[name]:
             if block.copies:

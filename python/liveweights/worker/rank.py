@@ -1,26 +1,33 @@
-"""Everything that one rank knows of its weights, and each step that changes it. No step here is a collective."""
+"""The state of one rank's weights and memory, and each step that changes it.
 
+    ready ──release──▶ released ──resume──▶ unwritten ──every tensor written──▶ ready
+      └─a write in place fails─▶ damaged ──every tensor written──▶ ready
+
+Weights that were kept over a release come back in the state that they had.
+"""
+
+import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import UntypedStorage
 
-from liveweights.core.memory import CUDA_GRAPH, SHOWN, TAGS, WEIGHTS, Memory
+from liveweights import ops
 from liveweights.errors import Conflict, Kind, UpdateRefused
-from liveweights.protocol import ModelStatus, Role, State
-from liveweights.worker.served import Contents, Served
+from liveweights.protocol import CUDA_GRAPH, SHOWN, TAGS, WEIGHTS, ModelStatus, Role, State, how_to_resume, worst
+from liveweights.states import Staged, Writing
+from liveweights.worker.served import EVERYTHING, Contents, Served
 from liveweights.worker.shadow import Shadow
 from liveweights.worker.sleep import Saver, stash_for_release
-from liveweights.worker.staging import BetweenSteps, ByLoader, ByPlan, InPlace, Staging
+from liveweights.worker.staging import BetweenSteps
 from liveweights.worker.stash import Stash
 from liveweights.worker.transaction import Transaction
 
-# Stands for the tensors of a model that has no manifest.
-_EVERYTHING = "every tensor"
-
 
 class Undo(NamedTuple):
+    """What a rollback needs: the storages whose shadows hold the previous weights, and the record of those."""
+
     served: Served
     storages: set[UntypedStorage]
     contents: Contents
@@ -28,59 +35,65 @@ class Undo(NamedTuple):
 
 @dataclass(kw_only=True)
 class Rank:
+    """Owns one scheduler process's models, shadow and open transaction.
+
+    `WeightManager` calls it on the scheduler's thread. Nothing here is a collective, or knows of other ranks.
+    """
+
     served: dict[Role, Served]
     shadow: Shadow
     saver: Saver
     between_steps: BetweenSteps
     stash_folder: str
-    memory: Memory = field(default_factory=Memory)
     transaction: Transaction | None = None
+    released: set[str] = field(default_factory=set)
+    """Memory tags. Changed in place and equally on all ranks, since SGLang's DP attention holds this same set."""
+    _freed: set[str] = field(default_factory=set)
+    """The released tags that the saver has not mapped again. A resume that failed half way leaves fewer here."""
     _undo: Undo | None = None
     _stash: Stash | None = None
-    _paused: set[str] = field(default_factory=set)
 
     def model(self, role: Role) -> Served:
+        """For a caller that will read or write its weights."""
+        if WEIGHTS in self.released:
+            raise Conflict(f"The weights are released. {how_to_resume([WEIGHTS])}", Kind.ASLEEP)
+        return self.record(role)
+
+    def record(self, role: Role) -> Served:
+        """For a caller that needs only the manifest or the label, which outlast a release."""
         if role not in self.served:
             raise UpdateRefused("This server has no draft model.", Kind.ROLE)
         return self.served[role]
 
-    def begin(
-        self, id: str, role: Role, *, partial: bool, in_place: bool, deferred: bool, loose: bool, aliases: bool = True
-    ) -> None:
-        self.memory.require_weights()
-        served = self.model(role)
-        staging: Staging
-        if in_place or loose or served.method == "in_place":
-            staging = InPlace(served, self.shadow, self.between_steps, repacks=not loose)
-        else:
-            staging = (ByPlan if served.method == "plan" else ByLoader)(served, self.shadow, self.between_steps)
-            deferred = False
-        self.transaction = Transaction(id, staging, partial=partial, deferred=deferred, loose=loose, aliases=aliases)
+    def begin(self, begin: ops.Begin) -> None:
+        self.transaction = Transaction(begin, self.model(begin.role), self.shadow, self.between_steps)
 
-    def adopt_live_writes(self, transaction: Transaction, whole: bool = True) -> None:
-        """A transaction without buckets: the sender wrote to live memory by its own means, such as RDMA."""
+    def adopt_live_writes(self, transaction: Transaction, whole: bool) -> None:
+        """For a transaction without buckets: the sender wrote to serving memory by its own means, such as RDMA."""
         transaction.go_in_place().run(lambda _: transaction.served.model.derive())
         # Where storage is swapped nobody holds an address, so lost weights cannot have come back this way.
         if whole and not self.shadow.swaps:
-            transaction.written.update(transaction.served.survey.manifest.specs or [_EVERYTHING])
+            transaction.written.update(transaction.served.survey.manifest.specs or [EVERYTHING])
 
     def committed(self, transaction: Transaction, version: str | None, digest: str | None) -> None:
-        served, old = transaction.served, transaction.served.contents
-        manifest, written = served.survey.manifest, transaction.written
-        stale = ((old.not_rewritten or self._needed(served)) if transaction.loose else old.not_rewritten) - written
+        """Record a commit that has succeeded on every rank."""
+        served, old, written = transaction.served, transaction.served.contents, transaction.written
+        manifest, is_unframed = served.survey.manifest, transaction.writing is Writing.UNFRAMED
+        # The first unframed bucket starts a count of the tensors that are still to come, and the last ends it.
+        stale = ((old.not_rewritten or served.needed) if is_unframed else old.not_rewritten) - written
         served.contents = Contents(
             version=old.version if version is None else version,
             digest=digest,
-            dummy=old.dummy and bool(stale if transaction.loose else self._needed(served) - written),
+            dummy=old.dummy and bool(stale if is_unframed else served.needed - written),
             not_rewritten=stale if written else old.not_rewritten,
         )
-        # A manifest that may be wrong cannot say when a model is whole, so a transaction is taken for one.
-        is_counted = manifest.strict or not written or (transaction.loose and manifest.specs)
-        self.memory.wrote(served.role, written if is_counted else [*manifest.specs, _EVERYTHING])
-        self._undo = None if transaction.in_place else Undo(served, transaction.staging.touched, old)
-        if not transaction.loose:
+        # With LIVEWEIGHTS_STRICT=0 the manifest cannot say when a model is whole, so any transaction counts as one.
+        is_counted = manifest.strict or not written or (is_unframed and manifest.specs)
+        served.wrote(written if is_counted else [*manifest.specs, EVERYTHING])
+        self._undo = Undo(served, transaction.staging.touched, old) if transaction.writing is Writing.SHADOW else None
+        if not is_unframed:
             served.unpaired.clear()
-        self._forget_shared_digests(served)
+        self._forget_shared_digest(served)
         transaction.close()
         self.transaction = None
 
@@ -89,18 +102,17 @@ class Rank:
         if transaction is None:
             return
         transaction.close()
-        staging = transaction.staging
-        if staging.wrote:
-            self._undo = None
         try:
-            staging.abort()
+            transaction.staging.abort()
         finally:
-            if staging.torn:
-                self._lose(transaction.served, damaged=True)
+            if transaction.staging.state is not Staged.NOTHING:
+                self._undo = None
+            if transaction.staging.state is Staged.TORN:
+                transaction.served.lose("damaged")
 
     @property
     def can_rollback(self) -> bool:
-        return self._undo is not None and not (self.transaction and self.transaction.staging.wrote)
+        return self._undo is not None and (not self.transaction or self.transaction.staging.state is Staged.NOTHING)
 
     def rollback(self) -> Served:
         if self._undo is None or not self.can_rollback:
@@ -109,67 +121,63 @@ class Rank:
         try:
             self.shadow.exchange(storages)
         except Exception:
-            self._lose(served, damaged=True)
+            served.lose("damaged")
             raise
         served.contents = contents
-        self._forget_shared_digests(served)
+        self._forget_shared_digest(served)
         return served
 
     def forget_contents(self) -> None:
-        """After a write that went around every transaction."""
+        """After a write that bypassed every transaction."""
         self._undo = None
         for served in self.served.values():
-            served.contents = replace(served.contents, digest=None)
+            served.forget_digest()
 
     def stash(self, tags: Sequence[str], keep_weights: bool) -> Stash | None:
-        """The part of a release that can fail without harm."""
-        needed = WEIGHTS in tags and WEIGHTS in self.saver.frees and not self.saver.backs_up
-        return (
-            stash_for_release(self.served, keep_weights or self.saver.always_keeps, self.stash_folder)
-            if needed
-            else None
-        )
+        """The first half of a release: copy aside what must survive it. If this fails, nothing has been lost."""
+        if WEIGHTS in tags and WEIGHTS in self.saver.frees and not self.saver.backs_up:
+            return stash_for_release(self.served, keep_weights or self.saver.always_keeps, self.stash_folder)
+        return None
 
     def release(self, tags: Sequence[str], keep_weights: bool, stash: Stash | None) -> None:
-        self.memory.released.update(tags)
+        self.released.update(tags)
         self._undo = None
         self.shadow.drop()
         if stash:
             self._stash = stash
             if not (keep_weights or self.saver.always_keeps):
-                self._lose(self.served["target"], damaged=False)
+                self.served["target"].lose("unwritten")
             if self.shadow.swaps:
                 self.shadow.vacate(self.served["target"].survey.storages)
         for tag in tags:
             self.saver.pause(tag)
-            self._paused.add(tag)
+            self._freed.add(tag)
 
-    def reclaim(self, tags: Sequence[str]) -> None:
-        """The part of a resume that can fail. It can be repeated, and the state changes only with `resumed`."""
-        for tag in [tag for tag in tags if tag in self._paused]:
+    def map_again(self, tags: Sequence[str]) -> None:
+        """The first half of a resume, which can fail for lack of memory and can then be repeated."""
+        for tag in [tag for tag in tags if tag in self._freed]:
             self.saver.resume(tag)
-            self._paused.remove(tag)
+            self._freed.remove(tag)
         if WEIGHTS in tags and self._stash:
             self._stash.restore()
 
     def resumed(self, tags: Sequence[str]) -> None:
-        self.memory.released.difference_update(tags)
+        """The second half, once the first has succeeded on every rank."""
+        self.released.difference_update(tags)
         if WEIGHTS in tags:
             self._stash = None
 
     def state(self, groups: list[str]) -> State:
-        memory = self.memory
-        unwritten = [
-            f"{'draft.' * (role == 'draft')}{name}" for role, names in memory.unwritten.items() for name in names
-        ]
+        models = self.served.values()
+        unwritten = [f"{'draft.' * (each.role == 'draft')}{name}" for each in models for name in each.unwritten]
         return State(
-            models={role: self._status(served) for role, served in self.served.items()},
+            models={served.role: self._status(served) for served in models},
             can_rollback=self.can_rollback,
-            memory={tag: "released" if tag in memory.released else "resident" for tag in TAGS},
-            away=[tag for tag in TAGS if tag in memory.released and (tag != CUDA_GRAPH or tag in self.saver.frees)],
+            memory={tag: "released" if tag in self.released else "resident" for tag in TAGS},
+            away=[tag for tag in TAGS if tag in self.released and (tag != CUDA_GRAPH or tag in self.saver.frees)],
             frees_memory=bool(self.saver.frees),
-            weights=memory.condition,
-            unwritten=sorted(unwritten)[:SHOWN],
+            weights="released" if WEIGHTS in self.released else worst(served.condition for served in models),
+            unwritten=heapq.nsmallest(SHOWN, unwritten),
             unwritten_count=len(unwritten),
             groups=groups,
         )
@@ -177,7 +185,7 @@ class Rank:
     def _status(self, served: Served) -> ModelStatus:
         return ModelStatus(
             version=served.contents.version,
-            digest=None if served.role in self.memory.unwritten else served.contents.digest,
+            digest=None if served.unwritten else served.contents.digest,
             manifest=served.survey.manifest.fingerprint,
             staging=served.method,
             commit="swap" if self.shadow.swaps else "copy",
@@ -185,16 +193,7 @@ class Rank:
             not_rewritten=len(served.contents.not_rewritten),
         )
 
-    def _needed(self, served: Served) -> frozenset[str]:
-        """With expert parallelism, a sender may give each rank only its own tensors."""
-        return served.survey.manifest.required - served.survey.plan.elsewhere
-
-    def _lose(self, served: Served, *, damaged: bool) -> None:
-        self.memory.lose(served.role, self._needed(served) or [_EVERYTHING], damaged=damaged)
-        served.contents = replace(served.contents, digest=None, not_rewritten=frozenset())
-        served.unpaired.clear()
-
-    def _forget_shared_digests(self, changed: Served) -> None:
-        """An MTP draft is part of the target's checkpoint, so a target update may have reached it."""
+    def _forget_shared_digest(self, changed: Served) -> None:
+        """An MTP draft is part of the target's checkpoint, so an update of the target may have reached it."""
         if changed.role == "target" and len(changed.model.modules) > 1:
-            self.served["draft"].contents = replace(self.served["draft"].contents, digest=None)
+            self.served["draft"].forget_digest()

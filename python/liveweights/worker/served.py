@@ -1,43 +1,116 @@
-"""A model as it is being served: how it loads, and what is known of its current values."""
+"""A model as it is being served: how it loads, what is known of its values, and reading them back."""
 
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
 from liveweights.core.digest import total
-from liveweights.protocol import Method, Role
+from liveweights.errors import Kind, UpdateRefused
+from liveweights.protocol import Condition, Digests, Method, Role
 from liveweights.worker.model import Model
 from liveweights.worker.plan import Share
 from liveweights.worker.survey import Survey
 
+# They are answered as JSON, at about 20 bytes each.
+MAX_VALUES = 1 << 26
+# Stands for the tensors of a model that has no manifest.
+EVERYTHING = "every tensor"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Contents:
+    """What a commit changes in a model's record, and a rollback puts back."""
+
     version: str | None
     digest: str | None = None
-    """None after a write that went around the digest, until it is read back."""
+    """None after a write that was not hashed, until the weights are read back."""
     dummy: bool = False
     not_rewritten: frozenset[str] = frozenset()
+    """The tensors that a stock client has not yet sent again, while it sends a model in several calls."""
 
 
 @dataclass(kw_only=True)
 class Served:
+    """One rank's record of the target or of the draft. Only the scheduler's thread changes it."""
+
     role: Role
     model: Model
     survey: Survey
     method: Method
     """The survey's, unless a setting or a lack of room asks for a more general one."""
     contents: Contents
+    condition: Condition = "ready"
+    """A resume leaves it "unwritten", and a failed write in place "damaged". Both end once `unwritten` is empty."""
+    unwritten: set[str] = field(default_factory=set)
     unpaired: dict[str, torch.Tensor] = field(default_factory=dict)
-    """Tensors that came outside a transaction, and wait for the one that they load together with."""
+    """Tensors of unframed buckets that the loader takes only together with another, which has not come yet."""
+
+    @functools.cached_property
+    def needed(self) -> frozenset[str]:
+        """The tensors that make this rank whole. With expert parallelism, a sender may give it no others."""
+        return self.survey.manifest.required - self.survey.plan.elsewhere
 
     @property
     def readable(self) -> bool:
+        """Whether every tensor can be read back out of serving memory, so that the model has a digest."""
         return bool(self.survey.plan.blocks) and self.survey.manifest.required <= self.survey.plan.blocks.keys()
+
+    def lose(self, condition: Condition) -> None:
+        """From now on the model is not served, until every tensor has been written again."""
+        self.condition, self.unwritten = condition, set(self.needed or [EVERYTHING])
+        self.contents = replace(self.contents, digest=None, not_rewritten=frozenset())
+        self.unpaired.clear()
+
+    def wrote(self, names: Iterable[str]) -> None:
+        if self.unwritten:
+            self.unwritten.difference_update(names)
+        if not self.unwritten:
+            self.condition = "ready"
+
+    def forget_digest(self) -> None:
+        self.contents = replace(self.contents, digest=None)
 
     def read(self) -> Share | None:
         """This rank's share of the digest of what is in serving memory."""
         return Share.sum(self.survey.plan.read(list(self.survey.manifest.required))) if self.readable else None
+
+    def read_each(self) -> list[Share]:
+        """The same for each tensor that can be read."""
+        return self.survey.plan.read(list(self.survey.plan.blocks))
+
+    def combine(self, ranks: list[list[Share]]) -> Digests:
+        """Add up every rank's `read_each`. This also brings the model's own digest up to date."""
+        totals = zip(self.survey.plan.blocks, map(Share.sum, zip(*ranks, strict=True)), strict=True)
+        tensors = {name: None if share.skew else share.digest for name, share in totals}
+        required = [tensors.get(name) for name in self.survey.manifest.required]
+        is_known = self.readable and None not in required
+        self.contents = replace(self.contents, digest=total(filter(None, required)) if is_known else None)
+        return Digests(tensors=tensors)
+
+    def can_fetch(self, name: str) -> bool:
+        parts = self.survey.manifest.parts(name)
+        return bool(parts) and all(part in self.survey.plan.blocks for part in parts)
+
+    def fetch(self, name: str, rows: int) -> torch.Tensor:
+        """The bytes of a tensor's first rows, with zeros for what other ranks hold."""
+        manifest, spec = self.survey.manifest, self.survey.manifest.spec(name)
+        assert spec is not None
+        whole = torch.cat([self.survey.plan.fetch(part) for part in manifest.parts(name)])
+        first = whole.view(spec.shape[0] if spec.shape else 1, -1)[:rows]
+        if first.numel() > MAX_VALUES * spec.dtype.itemsize:
+            message = f"{name}: at most {MAX_VALUES} values can be read at once. Lower truncate_size."
+            raise UpdateRefused(message, Kind.LIMIT)
+        return first.clone()
+
+    def to_rows(self, name: str, ranks: list[torch.Tensor]) -> list[Any]:
+        """Join every rank's `fetch` into lists of numbers."""
+        spec = self.survey.manifest.spec(name)
+        assert spec is not None
+        values = functools.reduce(torch.bitwise_or, ranks).view(spec.dtype)
+        return values.view(len(values), *spec.shape[1:]).float().tolist()
 
 
 def digest_of(shares: list[Share | None]) -> str | None:

@@ -16,40 +16,45 @@ _EXCHANGE_BYTES = {"cpu": 256 << 10, "cuda": 64 << 20}
 
 
 class Shadow:
-    """One storage for each live storage, so tied and shared tensors stay so. Allocated on first use, then reused."""
+    """Owns one spare storage for each live storage of a rank, so that tied and shared tensors stay so.
+
+    It is allocated on first use and then reused. A helper thread fills it, and the scheduler's thread exchanges it.
+    With `swaps` an exchange moves addresses and no bytes, which is safe only where nothing else holds the addresses.
+    """
 
     def __init__(self, device: torch.device, *, swaps: bool) -> None:
         self.device = device
         self.swaps = swaps
-        self._twins: dict[UntypedStorage, UntypedStorage] = {}
+        self._spares: dict[UntypedStorage, UntypedStorage] = {}
         self._scratch: dict[torch.device, torch.Tensor] = {}
         self._unpin: list[Callable[[], object]] = []
 
     def __call__(self, live: UntypedStorage) -> UntypedStorage:
-        return self._twins[live]
+        return self._spares[live]
 
     def cover(self, storages: Iterable[UntypedStorage]) -> None:
-        if not (new := [storage for storage in storages if storage not in self._twins]):
+        """Allocate a spare for each that has none."""
+        if not (new := [storage for storage in storages if storage not in self._spares]):
             return
         on_host = [storage for storage in new if "cpu" in (storage.device.type, self.device.type)]
         try:
             # Now, so that a commit needs no memory and cannot fail for the lack of it.
             for device in {storage.device for storage in new} - self._scratch.keys():
                 self._scratch[device] = _empty(_EXCHANGE_BYTES["cpu" if device.type == "cpu" else "cuda"], device)
-            twins = {live: _empty(live.nbytes(), live.device).untyped_storage() for live in set(new) - set(on_host)}
-            twins.update(zip(on_host, self._allocate_on_host(on_host), strict=True))
+            spares = {live: _empty(live.nbytes(), live.device).untyped_storage() for live in set(new) - set(on_host)}
+            spares.update(zip(on_host, self._allocate_on_host(on_host), strict=True))
         except (OSError, torch.OutOfMemoryError, torch.cuda.CudaError) as error:
             raise UpdateRefused(
                 f"No room on {self.device} for a shadow of {sum(storage.nbytes() for storage in new)} bytes. "
                 "Lower --mem-fraction-static, or set LIVEWEIGHTS_SHADOW=host or LIVEWEIGHTS_STAGING=in_place.",
                 Kind.MEMORY,
             ) from error
-        self._twins.update(twins)
+        self._spares.update(spares)
 
     def swap(self, storages: Iterable[UntypedStorage]) -> None:
         """Exchange addresses below the tensors, so that every view and alias follows."""
         for storage in storages:
-            storage._swap_data_ptr_(self._twins[storage])  # type: ignore[attr-defined]
+            storage._swap_data_ptr_(self._spares[storage])  # type: ignore[attr-defined]
 
     def exchange(self, storages: Iterable[UntypedStorage]) -> None:
         """Make the shadow's contents live, and keep the old ones in the shadow. Doing it twice undoes it."""
@@ -59,38 +64,43 @@ class Shadow:
         for storage in storages:
             scratch = self._scratch[storage.device]
             step = len(scratch)
-            for live, twin in zip(as_bytes(storage).split(step), as_bytes(self(storage)).split(step), strict=True):
+            for live, spare in zip(as_bytes(storage).split(step), as_bytes(self(storage)).split(step), strict=True):
                 old = scratch[: len(live)].copy_(live)
-                live.copy_(twin, non_blocking=True)
-                twin.copy_(old, non_blocking=True)
+                live.copy_(spare, non_blocking=True)
+                spare.copy_(old, non_blocking=True)
         # The next to touch the shadow is a helper thread, on another stream or on the host.
         for device in self._scratch:
             if device.type != "cpu":
                 torch.accelerator.current_stream(device).synchronize()
 
     def vacate(self, storages: Sequence[UntypedStorage]) -> None:
-        """Leave the storages untouched memory, in one mapping: huge pages come back sooner than their own."""
+        """At a release, point the storages at fresh huge pages, which a resume fills faster than their own pages."""
         with contextlib.suppress(UpdateRefused):  # With no room to map it, their own pages will do.
             self.cover(storages)
             self.swap(storages)
         self.drop()
 
     def drop(self) -> None:
+        """Free all spares."""
         while self._unpin:
             self._unpin.pop()()
-        # After a swap, a mapping holds live storages too, and outlives its twins.
-        pages.give_back(twin for twin in self._twins.values() if twin.device.type == "cpu")
-        self._twins.clear()
+        # After a swap, live storages share a mapping with the spares, so dropping those would not unmap it.
+        pages.give_back(spare for spare in self._spares.values() if spare.device.type == "cpu")
+        self._spares.clear()
         self._scratch.clear()
 
     def _allocate_on_host(self, lives: Sequence[UntypedStorage]) -> list[UntypedStorage]:
-        twins = pages.allocate([live.nbytes() for live in lives])
+        spares = pages.allocate([live.nbytes() for live in lives])
         if any(live.device.type == "cuda" for live in lives):
             # Torch's pinned allocator rounds each size up to a power of two, and keeps what is freed.
-            start, stop, runtime = twins[0].data_ptr(), twins[-1].data_ptr() + twins[-1].nbytes(), torch.cuda.cudart()
+            start, stop, runtime = (
+                spares[0].data_ptr(),
+                spares[-1].data_ptr() + spares[-1].nbytes(),
+                torch.cuda.cudart(),
+            )
             torch.cuda.check_error(runtime.cudaHostRegister(start, stop - start, 0))
             self._unpin.append(weakref.finalize(self, runtime.cudaHostUnregister, start))
-        return twins
+        return spares
 
 
 def _empty(nbytes: int, device: torch.device) -> torch.Tensor:

@@ -22,6 +22,8 @@ CustomLoader = Callable[[torch.nn.Module, list[tuple[str, torch.Tensor]]], Any]
 
 @dataclass(kw_only=True)
 class Sources:
+    """Owns one rank's broadcast groups, and knows which part of a request is this rank's. It runs on helper threads."""
+
     groups: Groups
     loads: tensor.Loads
     custom_loaders: Mapping[str, CustomLoader]
@@ -43,10 +45,11 @@ class Sources:
         if isinstance(source, TensorSource):
             self._stage_tensors(source, transaction)
             return
-        with self._open(source, lambda: transaction.cancelled, transaction) as feed:
+        with self._open(source, transaction.cancelled.is_set, transaction) as feed:
             transaction.stage(feed)
 
     def discard(self, source: Source, reason: str) -> None:
+        """Receive and drop what a refused sender is sending, so that it leaves its collective."""
         with contextlib.suppress(UpdateRefused):
             if isinstance(source, BucketSource | StreamSource | IpcSource):
                 with self._open(source, lambda: False) as feed:

@@ -1,7 +1,4 @@
-"""The ways to stage: by the copy plan or the loader into the shadow, or in place.
-
-They run on a helper thread while generation goes on, but for `commit` and what they pass to `between_steps`.
-"""
+"""The ways to write an update: into the shadow by the copy plan or by the model's loader, or in place."""
 
 import abc
 from collections.abc import Callable, Iterable
@@ -13,6 +10,7 @@ from torch import UntypedStorage
 from liveweights.core.tensors import NamedTensors, Patch, Piece, copy_into
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.protocol import Method
+from liveweights.states import Staged, advance
 from liveweights.worker.intake import require_finite
 from liveweights.worker.loading import Batches
 from liveweights.worker.model import Addresses
@@ -21,30 +19,33 @@ from liveweights.worker.served import Served
 from liveweights.worker.shadow import Shadow
 
 BetweenSteps = Callable[[Callable[[], None]], None]
-"""Runs a function on the scheduler's thread, and waits for it."""
+"""Runs a function on the scheduler's thread, between two forward steps, and waits for it."""
 
 
 class Staging(abc.ABC):
+    """Owns the writes of one transaction on one rank, and knows how far they have got.
+
+    It runs on a helper thread. Only `commit`, `abort` and what is passed to `between_steps` run on the scheduler's.
+    """
+
     method: ClassVar[Method]
 
     def __init__(self, served: Served, shadow: Shadow, between_steps: BetweenSteps) -> None:
         self.served, self.plan, self.shadow, self.between_steps = served, served.survey.plan, shadow, between_steps
-        self.wrote = False
-        """Whether the shadow, or in place the model, no longer holds what it did."""
-        self.torn = False
-        """Whether the model is neither what it was nor what was sent, should the update end now."""
-        self._exchanged = False
+        self.state = Staged.NOTHING
         self.touched: set[UntypedStorage] = set()
-        self.batches = Batches(served.survey.manifest, self._load, {})
-        self._shares: dict[str, Share] = {}
-        """Of the tensors that were hashed as they were copied, and need not be read again."""
+        """The live storages whose shadows hold the update."""
+        self.shares: dict[str, Share] = {}
+        """This rank's part of the digest of each tensor that was hashed as it was copied."""
 
-    def write(self, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            self.batches.add(piece)
+    @abc.abstractmethod
+    def write(self, pieces: list[Piece]) -> None: ...
 
     def patch(self, patch: Patch) -> None:
         raise UpdateRefused(f"{patch.name}: a delta needs a copy plan, and staging is by {self.method}.", Kind.BASE)
+
+    def flush(self) -> None:  # noqa: B027
+        """Write whatever is still waiting for a fuller batch."""
 
     @abc.abstractmethod
     def open(self, storage: UntypedStorage) -> UntypedStorage:
@@ -52,102 +53,124 @@ class Staging(abc.ABC):
 
     @abc.abstractmethod
     def finish(self) -> Share | None:
-        """Complete what is staged, and return this rank's share of its digest."""
-
-    def forget_shares(self) -> None:
-        self._shares.clear()
+        """Complete what is staged, and return this rank's share of the whole model's digest."""
 
     def commit(self) -> None:
-        self.torn = True
-        self.shadow.exchange(self.touched)
-        self.torn, self._exchanged = False, not self._exchanged
+        if self.state is Staged.IN_SHADOW:
+            self._exchange(Staged.EXCHANGED)
 
     def abort(self) -> None:
         """This may follow `commit`, when another rank's has failed."""
-        if self._exchanged:
-            self.commit()
+        if self.state is Staged.EXCHANGED:
+            self._exchange(Staged.IN_SHADOW)
 
-    def _load(self, tensors: NamedTensors) -> None:
-        self.between_steps(lambda: self.served.model.load(tensors))
+    def _enter(self, state: Staged) -> None:
+        self.state = advance(self.state, state)
 
-    def _image(self, storage: UntypedStorage) -> UntypedStorage:
-        return self.shadow(storage) if storage in self.touched else storage
+    def _exchange(self, afterwards: Staged) -> None:
+        self._enter(Staged.TORN)
+        self.shadow.exchange(self.touched)
+        self._enter(afterwards)
 
-    def _read(self, names: list[str]) -> list[Share]:
-        digests = require_finite([job for name in names for job in self.plan.jobs(name, self._image)])
-        return self.plan.shares(names, digests)
-
-    def _replay(self, pieces: list[Piece], image: Image) -> None:
-        digests = require_finite([job for piece in pieces for job in self.plan.jobs(piece.name, image, piece)])
-        for piece, share in zip(pieces, self.plan.shares((piece.name for piece in pieces), digests), strict=True):
-            self._shares[piece.name] = Share.sum([self._shares[piece.name], share]) if piece.start else share
-
-    def _total(self, read: Callable[[list[str]], Iterable[Share]]) -> Share:
-        required = self.served.survey.manifest.required
-        known = (share for name, share in self._shares.items() if name in required)
-        return Share.sum([*known, *read(list(required - self._shares.keys()))])
+    def _take_shadow(self) -> None:
+        self.shadow.cover(self.served.survey.storages)
+        self._enter(Staged.IN_SHADOW)
 
     def _copy_live(self, spans: Iterable[Span]) -> None:
         for span in spans:
             copy_into(span.view(self.shadow), span.view())
 
+    def _copy_by_plan(self, pieces: list[Piece], image: Image) -> None:
+        """Copy, hash and check for NaN in one pass."""
+        digests = require_finite([job for piece in pieces for job in self.plan.jobs(piece.name, image, piece)])
+        for piece, share in zip(pieces, self.plan.shares((piece.name for piece in pieces), digests), strict=True):
+            self.shares[piece.name] = Share.sum([self.shares[piece.name], share]) if piece.start else share
+
+    def _read(self, names: list[str]) -> list[Share]:
+        """Hash and check tensors as they will be served."""
+
+        def image(storage: UntypedStorage) -> UntypedStorage:
+            return self.shadow(storage) if storage in self.touched else storage
+
+        return self.plan.shares(names, require_finite([job for name in names for job in self.plan.jobs(name, image)]))
+
+    def _total(self, read: Callable[[list[str]], Iterable[Share]]) -> Share:
+        required = self.served.survey.manifest.required
+        known = (share for name, share in self.shares.items() if name in required)
+        return Share.sum([*known, *read(list(required - self.shares.keys()))])
+
 
 class ByPlan(Staging):
+    """Copies this rank's slice of each tensor straight into the shadow. The model's loader is not called."""
+
     method = "plan"
 
     def __init__(self, served: Served, shadow: Shadow, between_steps: BetweenSteps) -> None:
         super().__init__(served, shadow, between_steps)
-        self._current: set[str] = set()
+        self._in_shadow: set[str] = set()
 
     def write(self, pieces: list[Piece]) -> None:
-        self._replay(pieces, self._touch)
-        self._current.update(piece.name for piece in pieces)
+        self._copy_by_plan(pieces, self._touch)
+        self._in_shadow.update(piece.name for piece in pieces)
 
     def patch(self, patch: Patch) -> None:
         if patch.blob:
-            self._shares.pop(patch.name, None)
-            # Values that are not finite are refused at the end, unless a later version's delta mends them.
-            if share := self.plan.patch(patch, self.shadow if patch.name in self._current else live, self._touch):
-                self._shares[patch.name] = share
-            self._current.add(patch.name)
+            self.shares.pop(patch.name, None)
+            # Values that are not finite are refused at the end, unless a later version's delta replaces them.
+            if share := self.plan.patch(patch, self.shadow if patch.name in self._in_shadow else live, self._touch):
+                self.shares[patch.name] = share
+            self._in_shadow.add(patch.name)
 
     def open(self, storage: UntypedStorage) -> UntypedStorage:
         names = [name for name, _ in self.plan.contents.get(storage, ())]
         self._fill(names)
         for name in names:
-            self._shares.pop(name, None)
+            self.shares.pop(name, None)
         return self._touch(storage)
 
     def finish(self) -> Share:
+        # A storage is exchanged whole, so the tensors that it shares with a new one need their live values there.
         # A tensor may lie in several storages, so filling one storage can touch the next.
-        while stale := {name for s in self.touched for name, _ in self.plan.contents.get(s, ())} - self._current:
+        while stale := {name for s in self.touched for name, _ in self.plan.contents.get(s, ())} - self._in_shadow:
             self._fill(stale)
-        optional = self._current & self.served.survey.manifest.optional
-        self._read(list(optional - self._shares.keys()))  # A delta may have put NaN in one.
+        optional = self._in_shadow & self.served.survey.manifest.optional
+        self._read(list(optional - self.shares.keys()))  # A delta may have put NaN in one.
         return self._total(self._read)
 
     def _touch(self, storage: UntypedStorage) -> UntypedStorage:
         if storage not in self.touched:
-            if not self.wrote:
-                self.shadow.cover(self.served.survey.storages)
-                self.wrote = True
+            if not self.touched:
+                self._take_shadow()
             self.touched.add(storage)
             self._copy_live(self.plan.padding(storage))
         return self.shadow(storage)
 
     def _fill(self, names: Iterable[str]) -> None:
-        for name in set(names) - self._current:
+        for name in set(names) - self._in_shadow:
             for block in self.plan.blocks[name]:
                 self._touch(block.storage)
                 self._copy_live([block.span])
-            self._current.add(name)
+            self._in_shadow.add(name)
 
 
 class ByLoader(Staging):
-    method = "loader"
+    """Calls the model's own loader between two forward steps, while the model's storages point at the shadow."""
+
+    method: ClassVar[Method] = "loader"
+
+    def __init__(self, served: Served, shadow: Shadow, between_steps: BetweenSteps) -> None:
+        super().__init__(served, shadow, between_steps)
+        self.batches = Batches(served.survey.manifest, self._load, {})
+
+    def write(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            self.batches.add(piece)
+
+    def flush(self) -> None:
+        self.batches.flush()
 
     def open(self, storage: UntypedStorage) -> UntypedStorage:
-        self.batches.flush()
+        self.flush()
         self._start()
         return self.shadow(storage)
 
@@ -157,9 +180,8 @@ class ByLoader(Staging):
 
     def _start(self) -> None:
         """What the loader reads or leaves alone is not known, so the shadow starts as a copy of everything."""
-        if not self.wrote:
-            self.shadow.cover(self.served.survey.storages)
-            self.wrote = True
+        if not self.touched:
+            self._take_shadow()
             self.touched.update(self.served.survey.storages)
             self._copy_live(map(Span.whole, self.touched))
 
@@ -175,37 +197,36 @@ class ByLoader(Staging):
         self.between_steps(load_into_shadow)
 
 
-class InPlace(Staging):
-    """Generation must be held throughout."""
+class InPlace(ByLoader):
+    """Writes to serving memory. The caller holds generation, and has checked that the values are finite."""
 
     method = "in_place"
 
-    def __init__(self, served: Served, shadow: Shadow, between_steps: BetweenSteps, *, repacks: bool = True) -> None:
-        """Without `repacks` this is one bucket of many, and the loader runs alone, as stock runs it."""
+    def __init__(self, served: Served, shadow: Shadow, between_steps: BetweenSteps, *, unframed: bool = False) -> None:
+        """An `unframed` bucket is one of many, so the loader runs without post-processing, as stock runs it."""
         super().__init__(served, shadow, between_steps)
-        self._repacks = repacks and served.survey.method == "in_place"
+        self._repacks = not unframed and served.survey.method == "in_place"
         self._unpacked: Addresses | None = None
-        if not repacks:
+        if unframed:
             self.batches.unpaired = served.unpaired
 
     def write(self, pieces: list[Piece]) -> None:
-        """The caller has checked that the values are finite: here, finding out is too late."""
         if self.served.survey.method == "plan" and self.served.survey.manifest.strict:
-            self.wrote = self.torn = True
-            self._replay(pieces, live)
+            self._enter(Staged.TORN)
+            self._copy_by_plan(pieces, live)
         else:
             super().write(pieces)
 
     def open(self, storage: UntypedStorage) -> UntypedStorage:
-        self.batches.flush()
-        self.wrote = self.torn = True
+        self.flush()
+        self._enter(Staged.TORN)
         return storage
 
     def run(self, write: Callable[[torch.nn.Module], None]) -> None:
         """Let other code write to the model as it likes."""
-        self.batches.flush()
+        self.flush()
         self.unpack()
-        self.wrote = self.torn = True
+        self._enter(Staged.TORN)
         self.between_steps(lambda: write(self.served.model.modules[0]))
 
     def unpack(self) -> None:
@@ -213,29 +234,27 @@ class InPlace(Staging):
             self._unpacked = Addresses(self.served.model.modules)
             self._repack(self.served.model.unpack)
 
-    def pack(self) -> None:
+    def abort(self) -> None:
+        self._pack()
+
+    def finish(self) -> Share | None:
+        self.batches.finish()
+        self._pack()
+        return self._total(self.plan.read) if self.served.readable else None
+
+    def _load(self, tensors: NamedTensors) -> None:
+        self.unpack()
+        self._enter(Staged.TORN)
+        self.between_steps(lambda: self.served.model.load(tensors))
+
+    def _pack(self) -> None:
         addresses, self._unpacked = self._unpacked, None
         if addresses:
             self._repack(self.served.model.pack)
             self._repack(addresses.move_back)
 
-    def commit(self) -> None:
-        """All is where it belongs already."""
-
-    def abort(self) -> None:
-        self.pack()
-
-    def finish(self) -> Share | None:
-        self.batches.finish()
-        self.pack()
-        return self._total(self.plan.read) if self.served.readable else None
-
-    def _load(self, tensors: NamedTensors) -> None:
-        self.unpack()
-        self.wrote = self.torn = True
-        super()._load(tensors)
-
     def _repack(self, step: Callable[[], None]) -> None:
-        was_torn, self.torn = self.torn, True
+        before = self.state
+        self._enter(Staged.TORN)
         self.between_steps(step)
-        self.torn = was_torn
+        self._enter(before)

@@ -8,7 +8,10 @@ from liveweights.worker.plan import Span
 
 
 class Stash:
-    """On the host. Given a folder, bytes that are on the host already go to a file there, which has no name."""
+    """Owns a copy of some spans in host memory, and is used on the scheduler's thread.
+
+    Given a folder, spans that are in host memory already go to a nameless file there, or nothing would be freed.
+    """
 
     def __init__(self, spans: Iterable[Span], folder: str | None = None) -> None:
         spans = list(spans)

@@ -29,6 +29,8 @@ _NOISE = 1_048_573
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
+    """What start-up has learnt of one model on one rank. It never changes afterwards."""
+
     manifest: Manifest
     plan: Plan
     method: Method
@@ -37,7 +39,7 @@ class Survey:
 
     @classmethod
     def blind(cls, manifest: Manifest) -> "Survey":
-        """For a model whose loader cannot be tried out."""
+        """For a model whose loader cannot be tried out. It has no plan, and is written in place."""
         return cls(manifest=manifest, plan=Plan(manifest.specs, {}), method="in_place", storages=())
 
 

@@ -1,8 +1,8 @@
 """Coroutines that every rank runs in step, on the scheduler's thread, between forward steps.
 
-A helper thread finishes at a different step on each rank, so it never starts a collective. Instead the ranks compare
-notes at each `tick`, and resume a coroutine only once its work is done on all of them. Each piece of work ends the
-same way everywhere: with the results of all ranks, or with the first rank's error.
+A helper thread finishes at a different step on each rank, so it never starts a collective. Instead the ranks tell
+each other at each `tick` what is done, and resume a coroutine only once its work is done on all of them. Each piece
+of work ends the same way everywhere: with the results of all ranks, or with the first rank's error.
 """
 
 import contextlib
@@ -32,6 +32,11 @@ _MAX_THREADS = 1024
 
 
 class Tasks:
+    """Owns a scheduler process's helper threads, and the coroutines that wait for them.
+
+    Only `between_steps` may be called from a helper. `tick`, `gather`, `now` and `later` are collectives.
+    """
+
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
         """`group` is a gloo group of the ranks that receive each request in the same step, or None for a lone rank."""
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
@@ -39,7 +44,7 @@ class Tasks:
         self._owner = threading.current_thread()
         self._pool = ThreadPoolExecutor(_MAX_THREADS, "liveweights", self._prepare_thread)
         self._waiting: list[tuple[Task, Future[Any]]] = []
-        self._errands: queue.SimpleQueue[tuple[Callable[[], None], Future[None]]] = queue.SimpleQueue()
+        self._queued: queue.SimpleQueue[tuple[Callable[[], None], Future[None]]] = queue.SimpleQueue()
         self.news = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         """Readable once a helper has something for the next `tick`, so that it can be polled beside sockets."""
         weakref.finalize(self, os.close, self.news).atexit = False
@@ -55,15 +60,18 @@ class Tasks:
             self._waiting.append((task, task.send(None)))
 
     def tick(self, patience: float = 0.0) -> None:
-        """With nothing else to do, wait up to `patience` seconds for news: spinning would take the GIL from helpers."""
+        """Called once a step: run one function for a helper, and resume the coroutines whose work is done everywhere.
+
+        An idle scheduler waits up to `patience` seconds for a helper, since spinning would take the GIL from it.
+        """
         if not self._waiting:
             return
         if self._poll.poll(1000 * patience):
             os.eventfd_read(self.news)
-        if not self._errands.empty():
-            errand, outcome = self._errands.get()
+        if not self._queued.empty():
+            function, outcome = self._queued.get()
             try:
-                errand()
+                function()
                 self._synchronize()
                 outcome.set_result(None)
             except Exception as error:  # It belongs to the helper that asked.
@@ -87,7 +95,7 @@ class Tasks:
         return values
 
     def now(self, work: Callable[[], T]) -> list[T]:
-        """Do the work on this thread."""
+        """Do the work on this thread. Returns every rank's result, or raises the same error on all."""
         outcomes = self.gather(self._attempt(work))
         if errors := [outcome for outcome in outcomes if isinstance(outcome, LiveWeightsError)]:
             raise root_cause(errors)
@@ -95,7 +103,7 @@ class Tasks:
 
     @types.coroutine
     def later(self, work: Callable[[], T]) -> Generator[Future[Any], None, list[T]]:
-        """Do the work on a helper thread, while generation goes on."""
+        """As `now`, but on a helper thread, while generation goes on."""
 
         def synchronized() -> T:
             try:
@@ -108,14 +116,14 @@ class Tasks:
         yield future
         return self.now(future.result)
 
-    def between_steps(self, errand: Callable[[], None]) -> None:
+    def between_steps(self, function: Callable[[], None]) -> None:
         """Run something on the scheduler's thread. The wait is as long as a forward step, which SGLang watches."""
         if threading.current_thread() is self._owner:
-            errand()
+            function()
             return
         self._synchronize()
         outcome: Future[None] = Future()
-        self._errands.put((errand, outcome))
+        self._queued.put((function, outcome))
         os.eventfd_write(self.news, 1)
         outcome.result()
 
@@ -125,7 +133,7 @@ class Tasks:
         except Exception as error:  # Whatever it is, the other ranks must hear of it and the server must go on.
             if not isinstance(error, LiveWeightsError):
                 logger.exception("A weight operation failed.")
-            _let_go(error)
+            _clear_frames(error)
             if isinstance(error, LiveWeightsError):
                 return error
             return UpdateRefused(f"Rank {self.rank} failed with {type(error).__name__}: {error}", Kind.INTERNAL)
@@ -142,7 +150,7 @@ class Tasks:
             torch.get_device_module(self.device).current_stream().synchronize()
 
 
-def _let_go(error: BaseException | None) -> None:
+def _clear_frames(error: BaseException | None) -> None:
     """Until the next collection, an error's frames would hold the sender's memory and a closed group's sockets."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)

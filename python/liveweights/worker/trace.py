@@ -25,6 +25,8 @@ Part = tuple[str, torch.Tensor]
 
 @dataclass
 class Trace:
+    """Where the loader has put each tensor so far. It is filled at start-up, on whichever threads the loader uses."""
+
     blocks: dict[str, list[Block]] = field(default_factory=lambda: defaultdict(list))
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     computed: set[str] = field(default_factory=set)
