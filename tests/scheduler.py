@@ -33,12 +33,20 @@ class Request:
     done: Future = field(default_factory=Future)
 
 
+def gloo_group(store, rank, size):
+    """One that is not in torch's registry, so that several ranks can be threads of one process."""
+    join = Join(group="tp", address="127.0.0.1", port=1, rank_offset=1, world_size=size, backend="gloo")
+    group, gloo = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
+    group._register_backend(torch.device("cpu"), gloo, form_own(join, store, rank, 120).backend)
+    group._set_default_backend(gloo)
+    return group
+
+
 def start_replica(models, manifests, settings, version="default", replica=0, replicas=1):
     """A scheduler for each TP rank's model, in one gloo group. The first takes the calls, and passes them on."""
     store, size = dist.HashStore(), len(models)
-    join = Join(group="tp", address="127.0.0.1", port=1, rank_offset=1, world_size=size, backend="gloo")
     with ThreadPoolExecutor(size) as pool:
-        groups = list(pool.map(lambda rank: size > 1 and form_own(join, store, rank, 120).backend, range(size)))
+        groups = list(pool.map(lambda rank: gloo_group(store, rank, size), range(size))) if size > 1 else [None]
     loaded = [LoadedModel(model=m, manifest=each, version=version) for m, each in zip(models, manifests, strict=True)]
     schedulers = [Scheduler(*pair, settings, replica, replicas) for pair in zip(loaded, groups, strict=True)]
     schedulers[0].others = schedulers[1:]
@@ -57,7 +65,7 @@ class Scheduler(threading.Thread):
         super().__init__(daemon=True)
         self.model, self.version, self.paused, self.running = loaded.model, loaded.version, False, []
         self.others, self.built = [], Future()
-        self._inbox, self._build = queue.SimpleQueue(), (loaded, group or None, settings, replica, replicas)
+        self._inbox, self._build = queue.SimpleQueue(), (loaded, group, settings, replica, replicas)
         self.start()
 
     def tell(self, function):

@@ -71,7 +71,9 @@ def test_other_floats_aliases_fused_and_ignored_names_are_taken():
     accepted = intake.accept([Piece.whole(*pair) for pair in tensors.items()])
     assert [(each.name, intake.cast(each).spec) for each in accepted] == [(n, SPECS[n]) for n in (Q, K, V, "embed")]
     assert intake.ignored == {"freq"}
-    assert refusal(intake.finish, False)[1].startswith("1 of 5 tensors are missing: fp8.")
+    assert refusal(intake.manifest.check_complete, {piece.name for piece in accepted})[1].startswith(
+        "1 of 5 tensors are missing: fp8."
+    )
 
 
 def test_a_lenient_manifest_warns_of_names_and_still_refuses_shapes(caplog):
@@ -128,7 +130,7 @@ def test_pieces_that_do_not_make_up_their_tensor_are_refused(buckets):
 def test_a_tensor_may_start_again_but_not_stay_unfinished():
     intake = Intake(MANIFEST)
     intake.accept([piece(Q, 0, 4)])
-    assert refusal(intake.finish, True) == ("incomplete", f"The update ended in the middle of {Q}.")
+    assert refusal(intake.finish) == ("incomplete", f"The update ended in the middle of {Q}.")
     intake.accept([piece(Q)])
     intake.finish()
 
