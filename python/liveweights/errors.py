@@ -14,6 +14,7 @@ class Kind(enum.StrEnum):
     INCOMPLETE = "incomplete"
     TIED = "tied"
     FINITE = "finite"
+    CONFIG = "config"
     # What carries them is missing or damaged.
     FILE = "file"
     FORMAT = "format"

@@ -300,6 +300,9 @@ class ManifestInfo(Struct, kw_only=True):
     ignored: list[str] = []
     aliases: dict[str, str] = {}
     strict: bool = True
+    config: dict[str, Any] = {}
+    """The config.json that the server started with, and what its --json-model-override-args changed in that."""
+    overrides: dict[str, Any] = {}
 
 
 class Digests(Struct, kw_only=True):

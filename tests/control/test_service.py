@@ -124,7 +124,7 @@ def test_a_new_publisher_does_not_guess_which_update_was_last():
 def test_the_senders_memory_is_let_go_without_a_collection(poison, monkeypatch):
     held = []
 
-    def receive(*arguments):
+    def receive(*arguments, **options):
         tensor = toy.weights(1)[toy.NORM] * poison
         held.append(weakref.ref(tensor.untyped_storage()))
         return [(toy.NORM, tensor)]
@@ -150,7 +150,7 @@ def test_an_update_that_ran_out_of_time_reaches_no_later_one(point, folder, monk
         yield from buckets_of(tensors)
         disk_answers.wait(120)
 
-    monkeypatch.setattr("liveweights.worker.sources.buckets_of", stalled)
+    monkeypatch.setattr("liveweights.transport.disk.buckets_of", stalled)
     with StandIn(operation_timeout=3.0) as server, Publisher(server.url) as publisher:
         with pytest.raises(ServerUnavailable, match="No scheduler answered"):
             publisher.servers[0].call("/publish_weights", {"source": {"type": "disk", "path": folder}}, dict)

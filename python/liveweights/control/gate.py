@@ -6,6 +6,7 @@ import contextvars
 import time
 from collections.abc import AsyncIterator, Callable
 
+from liveweights.control import arrivals
 from liveweights.errors import Conflict, Kind, ServerUnavailable
 
 _POLL_SECONDS = 0.02
@@ -32,7 +33,8 @@ class Gate:
 
     @property
     def reader_lock(self) -> contextlib.AbstractAsyncContextManager[None]:
-        return self._admitted()
+        # A request that was aborted while it waited only has to end, even if the weights are away.
+        return contextlib.nullcontext() if arrivals.is_aborted() else self._admitted()
 
     async def is_locked(self) -> bool:
         return self.running > 0

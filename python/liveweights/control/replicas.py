@@ -100,11 +100,10 @@ class Replicas:
             return
 
         def stuck() -> bool:
-            # Aborted again at each poll, for the requests that were still being tokenized.
-            if in_flight == "abort":
-                self.link.abort_all()
             return self.link.paused or self._unavailable is not None or bool(cancelled())
 
+        if in_flight == "abort":
+            self.link.abort_all()
         async with self.gate.drained(self.settings.drain_timeout, stuck):
             if self.gate.running and in_flight == "abort":
                 await self.call(ops.Evict())

@@ -5,11 +5,13 @@ import functools
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import msgspec
 import torch
 import xxhash
 
+from liveweights.core.config import differences
 from liveweights.core.tensors import Spec, dtype_name, parse_dtype
 from liveweights.errors import Kind, UpdateRefused, some
 from liveweights.protocol import MAX_NAME, MAX_TENSORS, ManifestInfo
@@ -27,12 +29,21 @@ FUSED = {
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """What one model takes. The server makes it at start-up, and a trainer gets a copy. It never changes."""
+
     specs: Mapping[str, Spec]
     """Whole checkpoint shapes, with the dtype that is served."""
     optional: frozenset[str] = frozenset()
+    """Taken, but not needed for a complete update, such as the layers of an MTP draft."""
     ignored: frozenset[str] = frozenset()
+    """In the start-up checkpoint, and of no use to the loader."""
     aliases: Mapping[str, str] = field(default_factory=dict)
+    """From a tied tensor's second name to its first."""
     strict: bool = True
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """The config.json that the server started with. Empty where it is not known."""
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """What the server was told to change in that."""
 
     @functools.cached_property
     def required(self) -> frozenset[str]:
@@ -93,18 +104,28 @@ class Manifest:
                 raise UpdateRefused(f"{name}: expected dtype {wanted}, got {sent}.", Kind.DTYPE)
         if unknown:
             hints = [f"{name} (nearest: {self._nearest(name)})" for name in unknown[:3]]
-            self._object(f"Not in the model: {some([*hints, *unknown[3:]])}.", Kind.NAME)
+            self._refuse_if_strict(f"Not in the model: {some([*hints, *unknown[3:]])}.", Kind.NAME)
 
     def check_complete(self, names: Collection[str]) -> None:
         absent = self.required.difference(names)
         if missing := absent and absent.difference(part for name in names for part in self.parts(name)):
-            self._object(
+            self._refuse_if_strict(
                 f"{len(missing)} of {len(self.required)} tensors are missing: {some(sorted(missing))}. "
                 "Send them all, or say that the update is partial.",
                 Kind.INCOMPLETE,
             )
 
-    def _object(self, message: str, kind: str) -> None:
+    def check_config(self, config: Mapping[str, Any]) -> None:
+        """Refuse weights that were trained to compute something else than this server will. {} is never refused."""
+        if found := differences(self.config, config, self.overrides):
+            fields = (f"{name}: expected {ours!r:.80}, got {theirs!r:.80}" for name, (ours, theirs) in found.items())
+            self._refuse_if_strict(
+                f"The model's config differs from the server's in {some(fields)}. An update changes only weights, "
+                "so restart the server on this config.",
+                Kind.CONFIG,
+            )
+
+    def _refuse_if_strict(self, message: str, kind: str) -> None:
         if self.strict:
             raise UpdateRefused(message, kind)
         logger.warning(message)
@@ -122,6 +143,8 @@ class Manifest:
             ignored=sorted(self.ignored),
             aliases=dict(self.aliases),
             strict=self.strict,
+            config=dict(self.config),
+            overrides=dict(self.overrides),
         )
 
     @classmethod
@@ -132,6 +155,8 @@ class Manifest:
             ignored=frozenset(info.ignored),
             aliases=info.aliases,
             strict=info.strict,
+            config=info.config,
+            overrides=info.overrides,
         )
 
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
@@ -69,6 +69,8 @@ class Feed:
     """Everything that will come, where that is known before it does."""
     digest: str | None = None
     """What the sender says that the model will be. Set by the time that `buckets` ends."""
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """The config.json that came with the tensors, if one did."""
     confirm: Callable[[], None] = lambda: None
     """Raises if the memory behind the buckets changed, as a file's can. For a reader that goes back to them later."""
 

@@ -1,5 +1,6 @@
 """The manifest of a runner, from the checkpoint that it started on."""
 
+import json
 import logging
 import math
 import os
@@ -10,11 +11,12 @@ import torch
 import transformers
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.model_loader.loader import DefaultModelLoader
+from sglang.srt.runtime_context import get_server_args
 from transformers.core_model_loading import revert_weight_conversion
 
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import Spec
-from liveweights.transport.disk import Checkpoint
+from liveweights.transport.disk import read_specs
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +37,10 @@ def startup_manifest(runner: Any, strict: bool) -> Manifest:
     if getattr(runner.model_config.hf_text_config, "tie_word_embeddings", False) and embeddings:
         aliases[_HEAD] = min(embeddings, key=len)
         specs.pop(_HEAD, None)
-    return Manifest(specs=specs, aliases=aliases, strict=strict and bool(specs))
+    overrides = json.loads(get_server_args().json_model_override_args)
+    return Manifest(
+        specs=specs, aliases=aliases, strict=strict and bool(specs), config=_config(runner), overrides=overrides
+    )
 
 
 def likely_unused(manifest: Manifest, runner: Any) -> frozenset[str]:
@@ -49,6 +54,16 @@ def likely_unused(manifest: Manifest, runner: Any) -> frozenset[str]:
     return frozenset(filter(is_extra, manifest.specs))
 
 
+def _config(runner: Any) -> dict[str, Any]:
+    """As the file has it. SGLang changes its own copy, for a draft or to pad heads."""
+    config = runner.model_config
+    try:
+        return dict(transformers.PretrainedConfig.get_config_dict(config.model_path, revision=config.revision)[0])
+    except Exception as error:  # SGLang starts from more places than transformers can read.
+        logger.info("No config.json at %s: %s", config.model_path, error)
+        return {}
+
+
 def _from_files(runner: Any) -> dict[str, Spec]:
     config = runner.model_config
     # These hold no weights or rank-local ones, and a dummy load must download nothing.
@@ -58,7 +73,7 @@ def _from_files(runner: Any) -> dict[str, Spec]:
         return {}
     try:
         loader = DefaultModelLoader(LoadConfig(download_dir=runner.load_config.download_dir))
-        return Checkpoint(loader._prepare_weights(config.model_path, config.revision, True)[0]).specs
+        return read_specs(loader._prepare_weights(config.model_path, config.revision, True)[0])
     except Exception as error:  # SGLang reads more formats and places than a manifest can be taken from.
         logger.info("No manifest in the files of %s: %s", config.model_path, error)
         return {}

@@ -11,8 +11,7 @@ from liveweights.core.tensors import Feed, Spec, buckets_of
 from liveweights.errors import Kind, UpdateRefused, some
 from liveweights.ops import BucketSource, IpcSource, Source, TensorSource
 from liveweights.protocol import DiskSource, RingSource, StoreSource, StreamSource
-from liveweights.transport import broadcast, ipc, ring, tensor
-from liveweights.transport.disk import Checkpoint
+from liveweights.transport import broadcast, disk, ipc, ring, tensor
 from liveweights.transport.groups import Groups
 from liveweights.worker.pull import store_feed
 from liveweights.worker.transaction import Transaction
@@ -62,17 +61,21 @@ class Sources:
     ) -> Iterator[Feed]:
         match source:
             case DiskSource(path=path):
-                checkpoint = Checkpoint(path)
-                yield Feed(buckets=buckets_of(checkpoint), specs=checkpoint.specs)
+                yield disk.receive(path)
             case RingSource(address=address):
                 with ring.receive(address, self.timeout, cancelled) as feed:
                     yield feed
             case StreamSource(group=name):
-                with self.groups.using(name) as group, broadcast.receive_stream(group, self.timeout) as feed:
+                with (
+                    self.groups.using(name) as group,
+                    broadcast.receive_stream(group, self.timeout, cancelled=cancelled) as feed,
+                ):
                     yield feed
             case BucketSource(name, names, dtypes, shapes, load_format):
                 with self.groups.using(name) as group:
-                    yield broadcast.receive_bucket(group, names, dtypes, shapes, load_format, self.timeout)
+                    yield broadcast.receive_bucket(
+                        group, names, dtypes, shapes, load_format, self.timeout, cancelled=cancelled
+                    )
             case IpcSource(addresses):
                 with ipc.receive(
                     self._own_address(addresses), self.loads, self.device, self.timeout, cancelled
@@ -89,7 +92,9 @@ class Sources:
                 f"Unknown load_format {load_format!r:.200}; expected none, or one of {known}.", Kind.FORMAT
             )
         flattened = load_format == "flattened_bucket"
-        tensors = tensor.receive(source.payloads, flattened, self.loads, self._pick, self.timeout)
+        tensors = tensor.receive(
+            source.payloads, flattened, self.loads, self._pick, self.timeout, cancelled=transaction.cancelled.is_set
+        )
         if load_format == "direct":
             transaction.stage_parameters(tensors)
         elif load_format is not None and load_format in self.custom_loaders:

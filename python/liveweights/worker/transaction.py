@@ -48,6 +48,7 @@ class Transaction:
         self.digest: str | None = None
         """Of the whole model as it will be served. Known once all ranks have voted."""
         self._at_commit: list[Callable[[], None]] = []
+        self._confirm: Callable[[], None] = lambda: None
 
     @property
     def defers(self) -> bool:
@@ -61,10 +62,18 @@ class Transaction:
 
     def stage(self, feed: Feed) -> None:
         """Check and write all that a transport yields."""
+        self._confirm = feed.confirm
+        try:
+            self._stage(feed)
+        finally:
+            feed.confirm()  # A file that was cut short is the cause of whatever else was wrong with it.
+
+    def _stage(self, feed: Feed) -> None:
         if feed.specs is not None:
             self.intake.manifest.check(feed.specs)
             if not self.partial:
                 self.intake.manifest.check_complete(feed.specs)
+        self.intake.manifest.check_config(feed.config)
         for bucket in feed.buckets:
             if self.cancelled.is_set():
                 raise Conflict(f"Transaction {self.id} was aborted.", Kind.ABORTED)
@@ -135,8 +144,10 @@ class Transaction:
             self.staging.commit()
             return None
         waiting = set(self.served.unpaired)
+        self._confirm()
         for write in self._at_commit:
             write()
+        self._confirm()
         if self.writing is Writing.DEFERRED:
             return self.staging.finish()
         self.staging.flush()
@@ -146,6 +157,7 @@ class Transaction:
     def close(self) -> None:
         """Let go of the sender's memory now. The deferred writes refer to this object, and so would outlive it."""
         self._at_commit.clear()
+        self._confirm = lambda: None
 
     def receipt(self) -> Receipt:
         return Receipt(
