@@ -201,11 +201,19 @@ def test_a_missed_answer_does_not_outlive_its_weights(tp1, a, b):
 
 CONTROLS = ("/pause_generation", "/flush_cache", ABORT, BEGIN, END, "/continue_generation")
 MODES = ("abort", "retract", "in_place")
+ORDERS = list(itertools.permutations(CONTROLS))
 
 
-def test_every_order_of_control_calls_is_answered(tp1, a):
+@pytest.mark.parametrize(
+    "orders",
+    [
+        pytest.param(random.Random(0).sample(ORDERS, 40), id="some"),
+        pytest.param(ORDERS, id="all", marks=pytest.mark.slow),
+    ],
+)
+def test_every_order_of_control_calls_is_answered(tp1, a, orders):
     is_open = False
-    for order, mode in zip(itertools.permutations(CONTROLS), itertools.cycle(MODES), strict=False):
+    for order, mode in zip(orders, itertools.cycle(MODES), strict=False):
         for route in order:
             expected = {BEGIN: not is_open, END: is_open}.get(route, True)
             reply = post(tp1.url, route, **({"mode": mode} if route == "/pause_generation" else {}))
