@@ -1,7 +1,8 @@
 """Starts servers by forking a process that has already imported SGLang, which is nearly all of a tiny model's start.
 
 Inside `with forked_starts():` a `ServerProcess` gets such a fork in place of a new interpreter. The fork then runs the
-real launcher, which loads the plugin. This file is also the program of the preloaded process.
+real launcher, which loads the plugin. `run_forked` does the same for any other program that needs SGLang.
+This file is also the program of the preloaded process.
 """
 
 import atexit
@@ -12,8 +13,10 @@ import json
 import multiprocessing
 import os
 import runpy
+import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from unittest import mock
@@ -41,16 +44,33 @@ def forked_starts():
         yield
 
 
+def run_forked(*arguments, env=None, cwd=None, timeout=500):
+    """Run `python *arguments` to its end, and end its children. The result's `stdout` also holds stderr."""
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "SGLANG_HOST_IP": "127.0.0.1", **(env or {})}
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+        fork = Fork(list(map(str, arguments)), env, log.name, cwd)
+        try:
+            return subprocess.CompletedProcess(arguments, fork.wait(timeout), log.read())
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(fork.pid, signal.SIGKILL)
+
+
 def _start(command, **options):
     if LAUNCHER not in command:
         return _popen(command, **options)
-    flags, env = command[command.index(LAUNCHER) + 1 :], options["env"]
-    if any(flag.startswith("--speculative-algorithm") for flag in flags):
+    arguments, env = command[command.index("-m") :], options["env"]
+    if any(flag.startswith("--speculative-algorithm") for flag in arguments):
         env = env | {"TRITON_INTERPRET": "1"}  # the CPU platform would set it for schedulers that import afresh
+    return Fork(arguments, env, options["stdout"].name)
+
+
+def _preloaded_for(env):
     key = frozenset(item for item in env.items() if item[0].startswith(READ_AT_IMPORT) and item[0] not in READ_LATER)
-    if key not in _parents:
-        _parents[key] = Preloaded(env)
-    return Fork(_parents[key], flags, env, options["stdout"].name)
+    with _lock:
+        if key not in _parents:
+            _parents[key] = Preloaded(env)
+        return _parents[key]
 
 
 class Preloaded:
@@ -74,9 +94,10 @@ class Preloaded:
 class Fork:
     """The part of `Popen` that `ServerProcess` uses, for a child of the preloaded process."""
 
-    def __init__(self, parent, flags, env, log):
-        self._parent, self.returncode, self._lock = parent, None, threading.Lock()
-        self.pid = parent.ask(flags=flags, env=env, log=os.path.abspath(log), cwd=os.getcwd())
+    def __init__(self, arguments, env, log, cwd=None):
+        self._parent, self.returncode, self._lock = _preloaded_for(env), None, threading.Lock()
+        self._arguments, cwd = arguments, os.path.abspath(cwd or ".")
+        self.pid = self._parent.ask(arguments=arguments, env=env, log=os.path.abspath(log), cwd=cwd)
 
     def poll(self):
         with self._lock:
@@ -88,7 +109,7 @@ class Fork:
         deadline = time.monotonic() + timeout
         while self.poll() is None:
             if time.monotonic() >= deadline:
-                raise subprocess.TimeoutExpired(LAUNCHER, timeout)
+                raise subprocess.TimeoutExpired(self._arguments, timeout)
             time.sleep(0.01)
         return self.returncode
 
@@ -116,18 +137,24 @@ def _answer_requests(replies):
     os._exit(0)
 
 
-def _become_server(flags, env, log, cwd, set_by_imports):
+def _run_program(arguments, env, log, cwd, set_by_imports):
     with open(os.devnull) as nothing, open(log, "ab") as output:
         for source, target in ((nothing, 0), (output, 1), (output, 2)):
             os.dup2(source.fileno(), target)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env | set_by_imports)
-    # The launcher still spawns the workers of DP replicas and of a draft, and each would import SGLang again.
+    # The workers of DP replicas, of a draft and of an `Engine` are spawned, and each would import SGLang again.
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
-    sys.argv[1:] = flags
-    runpy.run_module(LAUNCHER, run_name="__main__")
+    gc.enable()
+    sys.path.insert(0, cwd)
+    form, program, *sys.argv[1:] = arguments
+    if form == "-m":
+        runpy.run_module(program, run_name="__main__")
+    else:
+        assert form == "-c", "Expected -m or -c."
+        exec(program, {"__name__": "__main__"})
 
 
 if __name__ == "__main__":
@@ -136,5 +163,5 @@ if __name__ == "__main__":
         before = set(os.environ.items())
         _preload()
         changes = dict(os.environ.items() - before)
-        server = _answer_requests(pipe)
-    _become_server(**server, set_by_imports=changes)
+        program = _answer_requests(pipe)
+    _run_program(**program, set_by_imports=changes)

@@ -1,6 +1,7 @@
 """Real SGLang servers on tiny random models, and what tests ask of them."""
 
 import contextlib
+import functools
 import json
 import os
 import time
@@ -8,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import torch
 from safetensors.torch import load_file
 
 from liveweights import Publisher
 from liveweights.adapters.process import ServerProcess
 from tests.models import make_checkpoint, make_model
-from tests.server.forking import forked_starts
+from tests.server.forking import forked_starts, run_forked
 from tests.server.senders import TensorSender
 from tests.waiting import until
 
@@ -28,6 +30,8 @@ DRAFT_CONFIG = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers":
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 8
 """How long these servers let a sender stay silent."""
+TOLERANCE = 0.2
+"""In nats, between a bfloat16 server and transformers in float32. Another seed's model is off by several."""
 CUSTOM_LOADER = "loaders.load_doubled"
 PROMPT = [1, 17, 42, 99, 250, 7, 133, 64]
 Q = "model.layers.0.self_attn.q_proj.weight"
@@ -37,6 +41,15 @@ NORM = "model.norm.weight"
 def python_path(*folders):
     """These folders before the inherited PYTHONPATH, which may hold another SGLang release."""
     return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
+
+
+# Whatever starts with these values shares one preloaded process.
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONPATH": python_path(ROOT / "tests/server/plugins")}
+
+
+def run_with_sglang(*arguments, env=None):
+    """Run `python -m ...` or `python -c ...` with SGLang already imported. `stdout` also holds stderr."""
+    return run_forked(*arguments, env=ENVIRONMENT | (env or {}), cwd=ROOT)
 
 
 def standalone_draft(draft_path):
@@ -72,12 +85,7 @@ class Server:
 
     def __init__(self, start, *flags, env=None, key=None, forked=True):
         self.start, self.key = start, key
-        env = {
-            "OMP_NUM_THREADS": "1",
-            "LIVEWEIGHTS_TIMEOUT": str(TIMEOUT),
-            "PYTHONPATH": python_path(ROOT / "tests/server/plugins"),
-            **(env or {}),
-        }
+        env = {**ENVIRONMENT, "LIVEWEIGHTS_TIMEOUT": str(TIMEOUT), **(env or {})}
         flags = [f"--weight-version={start.label}", *flags, *([f"--admin-api-key={key}"] if key else [])]
         with forked_starts() if forked else contextlib.nullcontext():
             self.process = ServerProcess(start.path, *flags, env=env, timeout=900)
@@ -144,10 +152,11 @@ class Server:
         return logprobs(self.generate(tokens, extra_key=str(time.monotonic_ns())))
 
     def assert_serves(self, version, label=True):
-        """Serving memory holds this version, and generation is what it was when this server last served it."""
+        """Serving memory holds this version. Generation matches transformers, and to the bit what it was before."""
         with self.publisher() as publisher:
             assert publisher.verify(version.tensors) == []
         answer = self.generate(2, extra_key=str(time.monotonic_ns()))
+        assert_greedy(version, PROMPT, logprobs(answer))
         assert logprobs(answer) == self._outputs.setdefault(version.path, logprobs(answer))
         if label:
             assert answer["meta_info"]["weight_version"] == (version.label if label is True else label)
@@ -164,6 +173,21 @@ class Server:
         if self.start.path not in self._outputs:
             self.assert_serves(self.start)
         return self
+
+
+def assert_greedy(version, prompt, output):
+    """By transformers, each of these (token, logprob) pairs is the likeliest that this version has, at that value."""
+    tokens, found = zip(*output, strict=True)
+    rows = _reference_logprobs(version.model, (*prompt, *tokens))[len(prompt) - 1 : -1]
+    for expected in (rows[range(len(tokens)), tokens], rows.amax(-1)):
+        error = (torch.tensor(found) - expected).abs().max()
+        assert error < TOLERANCE, f"Version {version.label} gives {expected.tolist()}, and the server {found}."
+
+
+@functools.cache
+def _reference_logprobs(build_model, tokens):
+    with torch.no_grad():
+        return build_model().float()(torch.tensor([tokens])).logits[0].log_softmax(-1)
 
 
 def logprobs(answer):

@@ -14,7 +14,8 @@ from liveweights.adapters.colocated import ColocatedEngine
 from liveweights.adapters.generator import Generator
 from tests.gather.ranks import Ranks
 from tests.server import sharded
-from tests.server.harness import NORM, PROMPT, Q, logprobs
+from tests.server.forking import forked_starts
+from tests.server.harness import ENVIRONMENT, NORM, PROMPT, Q, logprobs
 from tests.waiting import until
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -24,7 +25,9 @@ ENDLESS = 4000
 @pytest.fixture(scope="module")
 def started(a):
     flags = ["--enable-priority-scheduling", "--disable-priority-preemption", "--max-running-requests=1"]
-    with ColocatedEngine(a.path, *flags, api_key="key", env={"OMP_NUM_THREADS": "1"}, timeout=900) as engine:
+    with forked_starts():
+        engine = ColocatedEngine(a.path, *flags, api_key="key", env=ENVIRONMENT, timeout=900)
+    with engine:
         yield engine
 
 
@@ -240,7 +243,8 @@ def test_a_server_that_dies_raises_on_both_ranks_and_restarts_on_the_last_versio
     with pytest.raises(ServerUnavailable, match=rf"(?s)ended with status -{signal.SIGKILL}.*log ends"):
         engine.generate([PROMPT])
 
-    engine.restart()
+    with forked_starts():
+        engine.restart()
     assert engine.publisher.status().digest == receipt.digest
     assert engine.publisher.verify(last) == []
     assert engine.generate([PROMPT], max_new_tokens=3, **GREEDY) == before

@@ -1,4 +1,7 @@
-"""`sglang.Engine` in process. It signals its parent and spawns children, so it gets a process of its own."""
+"""`sglang.Engine` in process. It signals its parent and spawns children, so it gets a process of its own.
+
+Nothing is forked here: as on a GPU, each worker imports SGLang and loads the plugin by itself.
+"""
 
 import os
 import subprocess

@@ -1,17 +1,17 @@
 """What a GPU server asks of SGLang's memory saver and queues, which are recorded here in place of a GPU's."""
 
-import subprocess
-import sys
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
+from tests.server.harness import run_with_sglang
+
 
 def test_the_saver_on_a_gpu():
     # In a process of its own, since importing SGLang patches transformers.
-    result = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
-    assert result.stdout.endswith("done\n"), result.stderr[-5000:]
+    result = run_with_sglang("-m", __name__)
+    assert result.returncode == 0 and "done" in result.stdout.splitlines(), result.stdout[-5000:]
 
 
 def drive():

@@ -1,13 +1,10 @@
 """A server that the plugin cannot serve stops, and says why."""
 
-import subprocess
-import sys
-
 import pytest
 
-from liveweights.adapters.process import ServerProcess
 from liveweights.errors import ServerUnavailable
 from liveweights.server import register, support
+from tests.server.harness import Server, run_with_sglang
 
 
 def test_another_version_of_sglang(monkeypatch):
@@ -18,7 +15,7 @@ def test_another_version_of_sglang(monkeypatch):
 
 def test_an_unsupported_mode(a):
     refused = pytest.raises(ServerUnavailable, match="does not support --tokenizer-worker-num")
-    with refused, ServerProcess(a.path, "--tokenizer-worker-num=2"):
+    with refused, Server(a, "--tokenizer-worker-num=2"):
         pass
 
 
@@ -32,6 +29,6 @@ load_plugins()
 
 
 def test_a_hook_that_does_not_land():
-    result = subprocess.run([sys.executable, "-c", WITHOUT_A_TARGET], capture_output=True, text=True)
+    result = run_with_sglang("-c", WITHOUT_A_TARGET)
     assert result.returncode == 1
-    assert "this SGLang has no sglang.srt.managers.scheduler.Scheduler.maybe_sleep_on_idle" in result.stderr
+    assert "this SGLang has no sglang.srt.managers.scheduler.Scheduler.maybe_sleep_on_idle" in result.stdout

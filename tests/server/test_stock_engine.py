@@ -2,12 +2,9 @@
 
 import contextlib
 import json
-import os
 import shutil
-import signal
 import socket
 import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +12,7 @@ import redis
 import safetensors.torch
 import torch
 
-from tests.server.harness import DRAFT_CONFIG, NORM, ROOT, Server, standalone_draft
+from tests.server.harness import DRAFT_CONFIG, NORM, Server, run_with_sglang, standalone_draft
 from tests.server.senders import HOST
 from tests.server.stock import accepted, connect, differing
 from tests.waiting import until
@@ -44,15 +41,9 @@ def database(tmp_path_factory):
 def run(a, b, draft_a, make_version, database, tmp_path_factory):
     draft_b, out = make_version("draft-b", "llama", 4, **DRAFT_CONFIG), tmp_path_factory.mktemp("engine")
     arguments = [a.path, b.path, draft_a.path, draft_b.path, out, database.url]
-    env = os.environ | {"OMP_NUM_THREADS": "1", "SGLANG_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo"}
-    with (out / "log").open("wb") as log:
-        command = [sys.executable, "-m", "tests.server.drive_engine", *arguments]
-        process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log, process_group=0)
-    try:
-        assert process.wait() == 0, (out / "log").read_text(errors="replace")[-6000:]
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+    env = {"TRITON_INTERPRET": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    result = run_with_sglang("-m", "tests.server.drive_engine", *arguments, env=env)
+    assert result.returncode == 0, result.stdout[-6000:]
     return SimpleNamespace(**json.loads((out / "seen.json").read_text()), out=out, draft=draft_b)
 
 
