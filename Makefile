@@ -13,10 +13,10 @@ demo: .venv/server.done
 test test-all versions: export OMP_NUM_THREADS = 1
 
 test: install
-	pytest -m "not slow" $(ARGS)
+	tests/run.sh -m "not slow" $(ARGS)
 
 test-all: install
-	pytest $(ARGS)
+	tests/run.sh $(ARGS)
 
 versions: install
 	python -m tests.versions $(ARGS)

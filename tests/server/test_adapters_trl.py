@@ -28,6 +28,7 @@ def expected_logprobs(version, tokens, temperature=1.0):
         return (version.model().float()(torch.tensor([tokens])).logits[0] / temperature).log_softmax(-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["1.16.0", "1.20.0"])
 def test_grpo_rloo_and_async_grpo_train(tp1, a, tmp_path, version):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}

@@ -5,6 +5,7 @@ import os
 import signal
 
 import psutil
+import pytest
 
 from liveweights.adapters.generator import Generator
 from liveweights.fleet import Fleet
@@ -14,6 +15,7 @@ from tests.waiting import until
 GREEDY = {"max_new_tokens": 3, "temperature": 0, "ignore_eos": True}
 
 
+@pytest.mark.slow
 def test_a_fleet_serves_scales_and_outlives_an_actor(a, b, c):
     from liveweights.adapters.torchrl import Engine
 
