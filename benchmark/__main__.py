@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ["update", "routes", "sleep", "deltas", "link", "fleet", "decide", "gather_memory", "scale", "cuda"]
+NAMES = ["update", "routes", "sleep", "deltas", "bucket", "link", "fleet", "decide", "gather_memory", "scale", "cuda"]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {', '.join(unknown)}. There are: {', '.join(NAMES)}.")

@@ -37,11 +37,18 @@ class IpcSource(Struct, tag="ipc"):
     addresses: dict[str, str]
 
 
+class StoredSource(Struct, tag="store"):
+    """A version of a store, whose label the front end has resolved. `records` is a `store.log.Snapshot`, as JSON."""
+
+    url: str
+    records: bytes
+
+
 Source = (
     protocol.DiskSource
     | protocol.RingSource
     | protocol.StreamSource
-    | protocol.StoreSource
+    | StoredSource
     | BucketSource
     | TensorSource
     | IpcSource

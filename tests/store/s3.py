@@ -75,7 +75,14 @@ def seaweedfs(folder):
 
 def environment(options):
     """The variables that give a server's process these storage options."""
-    return {"FSSPEC_S3": json.dumps(options), "AWS_EC2_METADATA_DISABLED": "true"}
+    return {
+        "AWS_ENDPOINT_URL": options["endpoint_url"],
+        "AWS_ACCESS_KEY_ID": options["key"],
+        "AWS_SECRET_ACCESS_KEY": options["secret"],
+        "AWS_DEFAULT_REGION": options["client_kwargs"]["region_name"],
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "no_proxy": "127.0.0.1",
+    }
 
 
 class Request(NamedTuple):

@@ -76,7 +76,9 @@ class Coordinator:
         self._origin_before: tuple[str, str] | None = None
 
     async def publish(self, request: Publish, source: ops.Source | None = None) -> Receipt:
-        """`source` stands for the request's own."""
+        """`source` stands for the request's own. A store needs one, in which `Follower` has resolved the label."""
+        resolved = source or request.source
+        assert not isinstance(resolved, protocol.StoreSource)
         transaction = ServerTransaction(
             owner=request.owner,
             framing=Framing.PUBLISH,
@@ -85,7 +87,7 @@ class Coordinator:
             id=request.transaction or uuid.uuid4().hex,
             canaries=request.canaries,
         )
-        return await self.run(transaction, source or request.source, request)
+        return await self.run(transaction, resolved, request)
 
     async def run(
         self, transaction: ServerTransaction, source: ops.Source, options: protocol.PublishOptions

@@ -61,10 +61,10 @@ class Service:
         await self.replicas.evict_if_damaged()
 
     def wait_until_ready(self) -> None:
-        """Blocks the thread that warms the server up, until a follower serves its store's newest version."""
+        """Blocks the thread that warms the server up, until a follower serves a version of its store."""
         settings = self.replicas.settings
-        if settings.follow and not self.follower.level.wait(settings.operation_timeout):
-            raise LiveWeightsError(f"Cannot load the newest version of {settings.follow}, so the server is not ready.")
+        if settings.follow and not self.follower.started.wait(settings.operation_timeout):
+            raise LiveWeightsError(f"Cannot load any version of {settings.follow}, so the server is not ready.")
 
     def collector(self) -> Collector:
         """For a Prometheus registry."""

@@ -52,7 +52,7 @@ class Record(msgspec.Struct, frozen=True):
         return f"data/{self.folder}/{file}"
 
 
-class Extent(msgspec.Struct, frozen=True, array_like=True):
+class Extent(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A byte range in one of a version's files, with its checksum."""
 
     file: FileName
@@ -61,7 +61,7 @@ class Extent(msgspec.Struct, frozen=True, array_like=True):
     xxh3: str
 
 
-class Entry(msgspec.Struct, omit_defaults=True):
+class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     """One tensor of a version: what it is, and where its delta or its values lie."""
 
     dtype: str
@@ -82,6 +82,7 @@ class StoredManifest(msgspec.Struct):
     tensors: dict[str, Entry]
     headers: list[Extent]  # Of the safetensors files, so that every stored byte has a checksum.
     files: dict[FileName, FileName]  # Config and tokenizer files, each with its xxh3, which names it under files/.
+    own_files: list[str] = []  # Those that were published with this version. The others are inherited.
 
     @property
     def specs(self) -> dict[str, Spec]:

@@ -7,7 +7,7 @@ import torch
 
 from liveweights.core import delta
 from liveweights.core.digest import tensor_digest
-from liveweights.core.tensors import Patch, Piece, Spec
+from liveweights.core.tensors import Patch, Piece, parse_dtype
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.store.backend import Backend
 from liveweights.store.format import MANIFEST, Entry, Extent, Record, StoredManifest, checksum, unseal
@@ -38,6 +38,10 @@ class Reader:
         self, chain: Sequence[Record], names: Collection[str] | None = None
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """The tensors of a chain's last version, in its order: all, or those among `names`."""
+        return ((piece.name, piece.data.view(piece.shape)) for piece in self.pieces(chain, names))
+
+    def pieces(self, chain: Sequence[Record], names: Collection[str] | None = None) -> Iterator[Piece]:
+        """The same tensors, each as one flat piece."""
         return self._rebuild(chain[-1], self.parts(chain, names))
 
     def parts(self, chain: Sequence[Record], names: Collection[str] | None = None) -> dict[str, list[Part]]:
@@ -65,8 +69,7 @@ class Reader:
             parts = [(record, entry.patch or _whole(record, name, entry), name) for name, entry in changed.items()]
             contents = self._contents(parts, {record.folder: manifest})
             for (name, entry), data in zip(changed.items(), contents, strict=True):
-                spec = entry.spec
-                yield Patch(name, spec, bytes(data)) if entry.patch else Piece.whole(name, _tensor(data, spec))
+                yield Patch(name, entry.spec, bytes(data)) if entry.patch else _piece(name, entry, data)
 
     def advance(self, record: Record, tensors: dict[str, torch.Tensor]) -> None:
         """Turn the tensors of a version's base into its own, in place."""
@@ -99,16 +102,16 @@ class Reader:
                 self._spool.forget(path)
             raise
 
-    def _rebuild(self, target: Record, parts: dict[str, list[Part]]) -> Iterator[tuple[str, torch.Tensor]]:
+    def _rebuild(self, target: Record, parts: dict[str, list[Part]]) -> Iterator[Piece]:
         entries = self.manifest(target).tensors
         contents = self._contents([part for each in parts.values() for part in each], self._manifests)
         for name, ((origin, _, _), *deltas) in parts.items():
-            tensor = _tensor(next(contents), self.manifest(origin).tensors[name].spec)
+            piece = _piece(name, self.manifest(origin).tensors[name], next(contents))
             for record, _, _ in deltas:
-                _apply(record, name, tensor, bytes(next(contents)))
+                _apply(record, name, piece.data, bytes(next(contents)))
             if not entries[name].whole:  # Checksums cover stored bytes, but not that these deltas fit that base.
-                self.check(target, name, tensor)
-            yield name, tensor
+                self.check(target, name, piece.data)
+            yield piece
 
     def _contents(self, parts: list[Part], manifests: dict[str, StoredManifest]) -> Iterator[memoryview]:
         """The checked bytes of each part. A safetensors file's header is checked before its first tensor."""
@@ -141,10 +144,11 @@ def _whole(record: Record, name: str, entry: Entry | None) -> Extent:
     return entry.whole
 
 
-def _tensor(data: memoryview, spec: Spec) -> torch.Tensor:
-    if not data:  # torch refuses an empty buffer.
-        return torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
-    return torch.frombuffer(data, dtype=spec.dtype).view(spec.shape)
+def _piece(name: str, entry: Entry, data: memoryview) -> Piece:
+    dtype = parse_dtype(entry.dtype)
+    # torch refuses an empty buffer.
+    values = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+    return Piece(name, entry.shape, 0, values)
 
 
 def _apply(record: Record, name: str, tensor: torch.Tensor, blob: bytes) -> None:

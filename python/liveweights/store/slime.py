@@ -10,21 +10,20 @@ import shutil
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import blake3
 import filelock
 import msgspec
 import numpy as np
 import numpy.typing as npt
-import safetensors
 import torch
 import xxhash
 import zstandard
 
 from liveweights.errors import Conflict, Kind, UpdateRefused
 from liveweights.store.format import checksum, safetensors_spans
-from liveweights.transport.disk import Checkpoint
+from liveweights.transport.disk import read_specs
 
 Bytes = npt.NDArray[np.uint8]
 
@@ -166,7 +165,7 @@ def _check_full(folder: Path) -> None:
     if not folder.is_dir():
         raise UpdateRefused(f"The checkpoint to start from, {folder}, is not a folder.", Kind.STORE)
     # slime writes a delta's index last. Until then its files would pass for a checkpoint.
-    if all(spec.dtype == torch.uint8 and len(spec.shape) == 1 for spec in Checkpoint(folder).specs.values()):
+    if all(spec.dtype == torch.uint8 and len(spec.shape) == 1 for spec in read_specs(folder).values()):
         raise UpdateRefused(f"{folder} holds deltas but no {_INDEX}: its writer has not finished.", Kind.STORE)
 
 
@@ -187,19 +186,19 @@ def _apply(folder: Path, delta: _Delta, tensors: dict[str, Bytes]) -> None:
     for file in sorted(set(delta.weight_map.values())):
         where = str(folder / file)
         try:
-            opened: Any = safetensors.safe_open(folder / file, "numpy")
-            with opened:
-                expected = opened.metadata() or {}
-                for name in sorted(
-                    {*opened.keys(), *(key for key in delta.weight_map if delta.weight_map[key] == file)}
-                ):
-                    where = f"{folder / file}, {name}"
-                    if name not in tensors:
-                        raise ValueError("the checkpoint's safetensors files have no such tensor")
-                    patch(tensors[name], opened.get_tensor(name).tobytes())
-                    if digest(tensors[name].data) != expected.get(name):
-                        raise ValueError("the result fails its checksum, so the delta is damaged or has another base")
-        except (OSError, ValueError, TypeError, safetensors.SafetensorError, zstandard.ZstdError) as error:
+            data = memoryview((folder / file).read_bytes())  # A mapping would end the server if the file were cut.
+            header, spans = safetensors_spans(data)
+            expected = json.loads(bytes(data[8:header])).get("__metadata__") or {}
+            for name in sorted({*spans, *(key for key in delta.weight_map if delta.weight_map[key] == file)}):
+                where = f"{folder / file}, {name}"
+                if name not in tensors:
+                    raise ValueError("the checkpoint's safetensors files have no such tensor")
+                if name not in spans or spans[name].stop > len(data):
+                    raise ValueError("the file is cut short, or does not hold that tensor")
+                patch(tensors[name], bytes(data[spans[name]]))
+                if digest(tensors[name].data) != expected.get(name):
+                    raise ValueError("the result fails its checksum, so the delta is damaged or has another base")
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, zstandard.ZstdError) as error:
             raise UpdateRefused(f"{where}: {error}.", Kind.STORE) from error
 
 

@@ -1,6 +1,5 @@
 """`Store`: publish, read, export and prune versions by their labels."""
 
-import functools
 import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -204,12 +203,6 @@ class Store:
     def _chain(self, label: str) -> list[Record]:
         log = self._log.read()
         return log.chain(log.find(_label(label)))
-
-
-@functools.lru_cache(maxsize=8)
-def open_store(url: str) -> Store:
-    """One `Store` for each URL in a server process, so that its cache of records outlives a call."""
-    return Store(url)
 
 
 def _label(version: str | int) -> str:

@@ -102,7 +102,7 @@ class Writer:
         self, backend: Backend, folder: str, keyframe: bool, files: Mapping[str, bytes]
     ) -> tuple[StoredManifest, int]:
         inherited = self._base.manifest.files if self._base else {}
-        manifest = StoredManifest({name: self._entry(name) for name in self._blobs}, [], dict(inherited))
+        manifest = StoredManifest({name: self._entry(name) for name in self._blobs}, [], dict(inherited), list(files))
         size = 0
         for name, blob in self._blobs.items():
             if blob:

@@ -9,8 +9,8 @@ import torch
 
 from liveweights.core.tensors import Feed, Spec, buckets_of
 from liveweights.errors import Kind, UpdateRefused, some
-from liveweights.ops import BucketSource, IpcSource, Source, TensorSource
-from liveweights.protocol import DiskSource, RingSource, StoreSource, StreamSource
+from liveweights.ops import BucketSource, IpcSource, Source, StoredSource, TensorSource
+from liveweights.protocol import DiskSource, RingSource, StreamSource
 from liveweights.transport import broadcast, disk, ipc, ring, tensor
 from liveweights.transport.groups import Groups
 from liveweights.worker.pull import store_feed
@@ -81,8 +81,9 @@ class Sources:
                     self._own_address(addresses), self.loads, self.device, self.timeout, cancelled
                 ) as feed:
                     yield feed
-            case StoreSource() if transaction:
-                yield store_feed(source, transaction)
+            case StoredSource() if transaction:
+                with store_feed(source, transaction) as feed:
+                    yield feed
 
     def _stage_tensors(self, source: TensorSource, transaction: Transaction) -> None:
         load_format = source.load_format
