@@ -9,10 +9,14 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+# Slow to import, and none reads its rank from the environment then.
+_PRELOADED = ["torch.distributed.fsdp", "torch._dynamo", "transformers.modeling_utils", "peft"]
+
 
 class Ranks:
     def __init__(self, size=2, **environment):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED)
         self.pipes, self.processes = [], []
         with socket.create_server(("127.0.0.1", 0)) as listener:
             for rank in range(size):

@@ -100,6 +100,18 @@ def test_naming_fails_on_one_rank(ranks, culprit):
     assert_all(ranks.run(naming_fails, culprit, "differs"), ("UpdateRefused", "sharding", "ranks differ"))
 
 
+def sharding_differs(culprit):
+    weights = sharded()
+    result = attempt(weights | {"2": WHOLE["2"]} if dist.get_rank() == culprit else weights, timeout=60)
+    assert_sound()
+    return result
+
+
+@pytest.mark.parametrize("culprit", [0, 2])
+def test_no_collective_starts_for_a_tensor_that_one_rank_holds_whole(ranks, culprit):
+    assert_all(ranks.run(sharding_differs, culprit), ("UpdateRefused", "sharding", "differ in which"))
+
+
 def read_fails(name, error, before=False):
     """Rank 1 fails just after, or just before, the collective for one tensor."""
     weights, concatenate, errors = sharded(), shards._concatenate, []

@@ -63,6 +63,21 @@ def test_a_value_head_is_filtered_and_its_model_renamed():
     assert_same(found, saved(model))
 
 
+def test_a_stream_has_the_config_of_its_one_model_or_folder(tmp_path):
+    def eps(weights):
+        return gather(weights, lambda _, stream: stream.config.get("rms_norm_eps"))
+
+    model = make_model("llama", 0, rms_norm_eps=0.25)
+    model.save_pretrained(tmp_path)
+    (tmp_path / "other.safetensors").symlink_to("model.safetensors")
+    assert {eps(each) for each in (model, Replicated(model), tmp_path, tmp_path / "model.safetensors")} == {0.25}
+    two = torch.nn.ModuleDict({"policy": model, "critic": make_model("llama", 1)})
+    assert {eps(each) for each in (model.state_dict(), two, tmp_path / "other.safetensors")} == {None}
+    for text in ("", "[1]", "{"):
+        (tmp_path / "config.json").write_text(text)
+        assert eps(tmp_path) is None
+
+
 def test_keep_picks_among_the_experts():
     model = make_model("qwen3_moe", 0)
     expected = {name: tensor for name, tensor in saved(model).items() if ".experts.2.up" in name}

@@ -10,8 +10,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, ShardingStrategy
 
+from liveweights.core.manifest import Manifest
+from liveweights.core.tensors import Spec
 from liveweights.errors import UpdateRefused
-from liveweights.gather import shards
+from liveweights.gather import gather, in_checkpoint_layout, shards
 from liveweights.trainer.schedule import Schedule
 from tests.gather import wrappers
 from tests.gather.ranks import Ranks
@@ -103,6 +105,19 @@ def equals_the_checkpoint(wrapper, family, lora):
 )
 def test_every_rank_gets_the_checkpoint(ranks, wrapper, family, lora):
     ranks.run(equals_the_checkpoint, wrapper, family, lora)
+
+
+def state_dict_equals_the_checkpoint():
+    model = build("qwen3_moe")
+    expected, config = saved(model), model.config.to_dict() | {"architectures": [type(model).__name__]}
+    manifest = Manifest(specs={name: Spec.of(tensor) for name, tensor in expected.items()}, config=config)
+    for weights in (fsdp2(model).state_dict(), model.named_parameters()):
+        found = gather(weights, lambda *given: wrappers.collect(*in_checkpoint_layout(manifest, *given)))
+        assert_same(found, expected)
+
+
+def test_a_sharded_state_dict_with_fused_experts(ranks):
+    ranks.run(state_dict_equals_the_checkpoint)
 
 
 class Recorder:
@@ -243,7 +258,7 @@ def test_accelerate(ranks, kind):
 
 
 def under_trainer(folder, wrapper):
-    from tests.gather.test_schedule import run_trainer
+    from tests.trainer.test_schedule import run_trainer
 
     return run_trainer(folder, wrap=WRAPPERS.get(wrapper))
 

@@ -78,6 +78,11 @@ class ModuleTensors:
         if self._refusal is not None:
             raise self._refusal
 
+    def config(self) -> dict[str, Any]:
+        """That of the transformers model inside. Empty if there are several, such as a policy and its critic."""
+        outermost = _outermost(self.pretrained)
+        return dict(self.pretrained[outermost[0]].config.to_dict()) if len(outermost) == 1 else {}
+
     def as_saved(self, keep: Callable[[str], bool] | None) -> dict[str, "CheckpointTensor"]:
         """The tensors that `keep` wants, with the names and shapes that `save_pretrained` would give them."""
         self.check()
@@ -173,6 +178,19 @@ class Conversion:
             outputs = revert_weight_conversion(self._model, inputs)
         return {self._prefix + name: tensor for name, tensor in outputs.items()}
 
+    def specs(self) -> dict[str, Spec]:
+        outputs = self.run(lambda each: torch.empty(each.spec.shape, dtype=each.spec.dtype, device="meta"))
+        return {name: Spec.of(tensor) for name, tensor in outputs.items()}
+
+
+def hand_out(outputs: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Empties a conversion's outputs. The last is copied: its reader holds it while the next tensor is gathered, and
+    as a view it would keep all of a layer's experts alive."""
+    *most, last = outputs
+    for name in most:
+        yield name, outputs.pop(name)
+    yield last, outputs.pop(last).clone() if most else outputs.pop(last)
+
 
 class Converted(NamedTuple):
     """One result of a conversion."""
@@ -191,26 +209,29 @@ def _as_saved(tensors: dict[str, ModelTensor], models: dict[str, Any]) -> Mappin
     replaced: dict[str, ModelTensor | Conversion] = {}
     renamed: dict[str, str] = {}
     if "transformers.core_model_loading" in sys.modules:  # Before transformers 5, memory has the checkpoint's layout.
-        for prefix in models:
-            if not any(prefix.startswith(outer) for outer in models if outer != prefix):
-                for name, new_name, tensor in _reverted(prefix, tensors, models):
-                    renamed[name], replaced[name] = new_name, tensor
+        for prefix in _outermost(models):
+            for name, new_name, tensor in saving_steps(prefix, tensors, models):
+                renamed[name], replaced[name] = new_name, tensor
     if not replaced:
         return tensors
     named: dict[str, CheckpointTensor] = {}
     for name in tensors:
         tensor = replaced.get(name, tensors[name])
         if isinstance(tensor, Conversion):
-            outputs = tensor.run(lambda each: torch.empty(each.spec.shape, dtype=each.spec.dtype, device="meta"))
-            named |= {output: Converted(tensor, output, Spec.of(meta)) for output, meta in outputs.items()}
+            named |= {output: Converted(tensor, output, spec) for output, spec in tensor.specs().items()}
         else:
             named[renamed.get(name, name)] = tensor
     return named
 
 
-def _reverted(
+def _outermost(models: dict[str, Any]) -> list[str]:
+    return [prefix for prefix in models if not any(prefix.startswith(outer) for outer in models if outer != prefix)]
+
+
+def saving_steps(
     prefix: str, tensors: dict[str, ModelTensor], models: dict[str, Any]
 ) -> Iterator[tuple[str, str, ModelTensor | Conversion]]:
+    """For each tensor of the model at `prefix`: its name, its saved name, and itself or the conversion it goes into."""
     from transformers import core_model_loading as loading
 
     model = _saveable(prefix, models)

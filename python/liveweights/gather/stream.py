@@ -15,7 +15,7 @@ from liveweights.core.tensors import Spec
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.gather import ranks, shards
 from liveweights.gather.lora import LoraWeight, ModelTensor, Read
-from liveweights.gather.module import CheckpointTensor, Converted, ModuleTensors
+from liveweights.gather.module import CheckpointTensor, Converted, ModuleTensors, hand_out
 from liveweights.gather.shards import RankTensor
 from liveweights.transport.disk import Checkpoint
 
@@ -27,6 +27,11 @@ _Named = Iterable[tuple[str, CheckpointTensor]]
 # What FSDP1, `torch.compile` and activation checkpointing add to a state dict's keys.
 _WRAPPER_NAMES = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _LORA_FACTORS = (".lora_A.", ".lora_B.", ".lora_embedding_A", ".lora_embedding_B")
+_OTHER_TENSORS = (
+    "the names, shapes or dtypes that they publish. "
+    "Each needs the same model, `keep` and `rename`; pipeline stages are not gathered."
+)
+_OTHER_SHARDS = "which tensors they hold as shards. Each needs the same wrappers and the same active adapters."
 
 
 class TensorStream(Iterator[tuple[str, torch.Tensor]]):
@@ -35,10 +40,17 @@ class TensorStream(Iterator[tuple[str, torch.Tensor]]):
     After a failure it raises the same error again, where a generator would look cleanly finished.
     """
 
-    def __init__(self, tensors: Iterator[tuple[str, torch.Tensor]], tied_names: Mapping[str, list[str]]) -> None:
+    def __init__(
+        self,
+        tensors: Iterator[tuple[str, torch.Tensor]],
+        tied_names: Mapping[str, list[str]],
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
         self._tensors = tensors
         self.tied_names = tied_names
         """A tensor with several names comes once, under the first. This maps that name to the others."""
+        self.config = config or {}
+        """A transformers module's config, or a folder's config.json. Empty for anything else."""
         self.error: BaseException | None = None
 
     def __next__(self) -> tuple[str, torch.Tensor]:
@@ -117,45 +129,50 @@ def gather_jointly(
     if collective and ranks.initialized():
         call = ranks.JointCall(timeout)
         return call.run(lambda: _gather_on_each_rank(call, select(), deliver)), True
-    return _deliver(deliver, select().specs, TensorStream(selection.read(RankTensor.read), selection.tied_names)), False
+    specs = select().specs
+    return _deliver(deliver, specs, selection.stream(selection.read(RankTensor.read))), False
 
 
 def _gather_on_each_rank(call: ranks.JointCall, selection: "_Selection", deliver: Deliver[T]) -> T:
+    def agree(on: object, otherwise: str) -> None:
+        checksum = zlib.crc32(repr(on).encode()) >> 8
+        if call.vote(checksum) != checksum * call.size:
+            raise UpdateRefused(f"The trainer ranks differ in {otherwise}", Kind.SHARDING)
+
     def read(tensor: RankTensor) -> torch.Tensor:
         if not tensor.sharded:
             return tensor.read()
-        call.vote()
+        agree((tensor.spec, tensor.copies), _OTHER_SHARDS)  # These two decide which collectives follow.
         with shards.deadline(tensor.groups(), call.timeout):
             return tensor.read()
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
         yield from selection.read(read)
-        call.vote()  # The stream ends cleanly only if every rank got this far.
+        agree(None, _OTHER_SHARDS)  # The stream ends cleanly only if every rank got this far.
 
     specs = selection.specs
-    checksum = zlib.crc32(repr(specs).encode()) >> 8
-    if call.vote(checksum) != checksum * call.size:
-        raise UpdateRefused(
-            "The trainer ranks differ in the names, shapes or dtypes that they publish. "
-            "Each needs the same model, `keep` and `rename`; pipeline stages are not gathered.",
-            Kind.SHARDING,
-        )
+    agree(specs, _OTHER_TENSORS)
     call.vote()  # With three ranks or more, one may match the sum by chance.
     if call.rank == 0:
-        return _deliver(deliver, specs, TensorStream(tensors(), selection.tied_names))
+        return _deliver(deliver, specs, selection.stream(tensors()))
     deque(tensors(), maxlen=0)
     return cast(T, None)  # Only rank 0's result counts.
 
 
 def _deliver_files(checkpoint: Checkpoint, selection: "_Selection", deliver: Deliver[T]) -> T:
+    is_read = False
+
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        nonlocal is_read
         yield from selection.read(RankTensor.read)
         checkpoint.confirm()  # Before the stream ends, since `deliver` commits after that.
+        is_read = True
 
     try:
-        return _deliver(deliver, selection.add_pairs(checkpoint).specs, TensorStream(tensors(), {}))
+        return _deliver(deliver, selection.add_pairs(checkpoint).specs, TensorStream(tensors(), {}, checkpoint.config))
     except Exception:
-        checkpoint.confirm()  # A changed file is the cause of whatever was then found wrong with its bytes.
+        if not is_read:
+            checkpoint.confirm()  # A changed file is the cause of whatever was then found wrong with its bytes.
         raise
 
 
@@ -176,13 +193,18 @@ class _Selection:
     def __init__(self, rename: Callable[[str], str] | None, keep: Callable[[str], bool] | None) -> None:
         self._rename, self._keep = rename, keep
         self._tensors: dict[str, CheckpointTensor] = {}
-        self.tied_names: dict[str, list[str]] = {}
+        self._tied_names: dict[str, list[str]] = {}
+        self._config: dict[str, Any] = {}
 
     @property
     def specs(self) -> dict[str, Spec]:
         return {name: tensor.spec for name, tensor in self._tensors.items()}
 
+    def stream(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> TensorStream:
+        return TensorStream(tensors, self._tied_names, self._config)
+
     def add_module(self, module: ModuleTensors) -> "_Selection":
+        self._config = module.config()
         return self._add_each_once(module.as_saved(self._keep).items())
 
     def add_state_dict(self, pairs: Iterable[object]) -> "_Selection":
@@ -205,15 +227,9 @@ class _Selection:
                     assert not isinstance(tensor, Converted)
                     yield name, whole(tensor)
                 continue
-            *most, last = [(name, tensor.name) for name, tensor in run if isinstance(tensor, Converted)]
             outputs = conversion.run(whole)
-            for name, output in most:
-                yield name, outputs[output]
-            # The consumer still holds this one when it asks for the next, and a view would keep all the experts alive.
-            final = outputs[last[1]].clone() if most else outputs[last[1]]
-            del outputs
-            yield last[0], final
-            del final
+            outputs = {name: outputs[tensor.name] for name, tensor in run if isinstance(tensor, Converted)}
+            yield from hand_out(outputs)
 
     def read_lazily(self, pairs: Iterable[object]) -> Iterator[tuple[str, torch.Tensor]]:
         """For a one-shot iterator, whose names are known only as they come."""
@@ -232,7 +248,7 @@ class _Selection:
         self._tensors = dict(self._renamed(pairs[0] for pairs in tied.values()))
         for first, (_, *others) in zip(self._tensors, tied.values(), strict=True):
             names = dict.fromkeys(final for pair in others for final, _ in self._renamed([pair]))
-            self.tied_names[first] = [name for name in names if name not in self._tensors]
+            self._tied_names[first] = [name for name in names if name not in self._tensors]
         return self
 
     def _checked(self, pairs: Iterable[object]) -> _Named:

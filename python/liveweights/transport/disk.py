@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import torch
@@ -38,6 +39,7 @@ class Checkpoint:
             self.tensors = _joined(self._files)
             if place.is_dir():
                 _refuse_a_second_save(place, self._files, self.tensors)
+            self.config = _config_of(place)
 
     @property
     def specs(self) -> dict[str, Spec]:
@@ -60,7 +62,7 @@ def receive(path: str | os.PathLike[str]) -> Feed:
         yield from buckets_of(checkpoint)
         checkpoint.confirm()
 
-    return Feed(buckets=buckets(), specs=checkpoint.specs, confirm=checkpoint.confirm)
+    return Feed(buckets=buckets(), specs=checkpoint.specs, config=checkpoint.config, confirm=checkpoint.confirm)
 
 
 def read_specs(path: str | os.PathLike[str]) -> dict[str, Spec]:
@@ -78,7 +80,7 @@ def locate(path: str, revision: str | None = None) -> Path:
         raise UpdateRefused(f"{path}: no such folder or file.", Kind.FILE)
     try:
         for main, pattern in _LAYOUTS:
-            wanted = [pattern, f"{main}.index.json"]
+            wanted = [pattern, f"{main}.index.json", "config.json"]
             folder = Path(huggingface_hub.snapshot_download(path, revision=revision, allow_patterns=wanted))
             if any(folder.glob(pattern)):
                 break
@@ -139,6 +141,17 @@ def _file_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise UpdateRefused(f"{error.filename}: {error.strerror}.", Kind.FILE) from error
+
+
+def _config_of(place: Path) -> dict[str, Any]:
+    """Empty without a readable config.json, and for a file with a name of its own, which may just lie beside one."""
+    if place.is_file() and not _SAVED_FILE.fullmatch(place.name.removesuffix(".index.json")):
+        return {}
+    try:
+        config = json.loads(((place.parent if place.is_file() else place) / "config.json").read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return config if isinstance(config, dict) else {}
 
 
 def _joined(files: list[MappedFile]) -> dict[str, torch.Tensor]:
