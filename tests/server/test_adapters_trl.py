@@ -9,7 +9,7 @@ import torch
 
 from liveweights import Conflict, UpdateRefused
 from liveweights.adapters.trl import Client, WeightTransfer
-from tests.server.harness import NORM, PROMPT, ROOT, Q
+from tests.server.harness import NORM, PROMPT, ROOT, Q, python_path
 
 
 @pytest.fixture
@@ -33,7 +33,8 @@ def expected_logprobs(version, tokens, temperature=1.0):
 def test_grpo_rloo_and_async_grpo_train(tp1, a, tmp_path, version):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     if version == "1.16.0":
-        target = environment["PYTHONPATH"] = str(tmp_path / "trl")
+        target = str(tmp_path / "trl")
+        environment["PYTHONPATH"] = python_path(target)
         install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", target, f"trl=={version}"]
         subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     command = [sys.executable, "-m", "tests.server.trl_runs", tp1.url, a.path, tmp_path / "out"]

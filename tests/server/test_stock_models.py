@@ -18,18 +18,27 @@ def tied(make_version):
     return make_version("tied-a", "qwen3", 0), make_version("tied-b", "qwen3", 1)
 
 
+def start_dummy(version, folder):
+    """At TP 2, from a folder without weights, so its manifest comes from the configuration."""
+    shutil.copytree(version.path, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    return Server(SimpleNamespace(path=folder, label="none"), "--load-format=dummy", "--tp-size=2")
+
+
+@pytest.fixture
+def untouched(tied, tmp_path):
+    with start_dummy(tied[0], tmp_path / "model") as server:
+        yield server
+
+
 @pytest.fixture(scope="module")
 def dummy(tied, tmp_path_factory):
-    """At TP 2, from a folder without weights, so its manifest comes from the configuration."""
-    folder = tmp_path_factory.mktemp("dummy") / "model"
-    shutil.copytree(tied[0].path, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    with Server(SimpleNamespace(path=folder, label="none"), "--load-format=dummy", "--tp-size=2") as server:
-        yield SimpleNamespace(server=server, status=server.status(), output=server.output())
+    with start_dummy(tied[0], tmp_path_factory.mktemp("dummy") / "model") as server:
+        yield server
 
 
-def test_a_dummy_server_has_a_manifest_and_takes_its_first_update(dummy, tied):
-    server, (first, second) = dummy.server, tied
-    assert dummy.status["models"]["target"]["dummy"] and len(dummy.output) == 4
+def test_a_dummy_server_has_a_manifest_and_takes_its_first_update(untouched, tied):
+    server, (first, second) = untouched, tied
+    assert server.status()["models"]["target"]["dummy"] and len(server.output()) == 4
     assert server.ok("/weight_manifest")["tensors"].keys() == first.tensors.keys()
     sender = connect(server, "tensor")
     refused(sender.send({f"policy.{NORM}": first.tensors[NORM]}), NORM)
@@ -43,7 +52,7 @@ def test_a_dummy_server_has_a_manifest_and_takes_its_first_update(dummy, tied):
 
 @pytest.mark.parametrize("route", TRANSPORTS)
 def test_tied_embeddings_are_one_tensor_under_either_name(dummy, route, tied):
-    server, (first, second) = dummy.server, tied
+    server, (first, second) = dummy, tied
     with connect(server, route) as sender:
         accepted(sender.send(second.tensors | {HEAD: second.tensors[EMBEDDING]}, weight_version=second.label))
         server.assert_serves(second)

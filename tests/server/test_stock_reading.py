@@ -6,7 +6,7 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.server.harness import NORM, Q
+from tests.server.harness import NORM, Q, run_with_sglang
 from tests.server.senders import buckets, transaction
 from tests.server.stock import (
     ENDLESS,
@@ -27,11 +27,12 @@ CHECKER, BY_NAME, POST_PROCESS = "/weights_checker", "/get_weights_by_name", "/p
 
 @each_layout
 def test_checksums_come_from_every_rank_in_stocks_shape(server, b):
-    from sglang.srt.managers.io_struct import ChecksumInfo
-
+    # In a process of its own, since importing SGLang patches transformers for every later test.
+    program = "from sglang.srt.managers.io_struct import ChecksumInfo; print(*ChecksumInfo.__struct_fields__)"
+    fields = set(run_with_sglang("-c", program).stdout.splitlines()[-1].split())
     reply = server.http.get(CHECKER).json()
     assert reply.keys() == {"success", "message", "ranks", "per_engine_checksum"}
-    assert all(rank.keys() == set(ChecksumInfo.__struct_fields__) for rank in reply["ranks"])
+    assert all(rank.keys() == fields for rank in reply["ranks"])
     places = {(info["dp_rank"], info["tp_rank"]) for rank in reply["ranks"] for info in rank["parallelism_info"]}
     assert len(places) == len(reply["ranks"]) == ranks(server)
     joined = "".join(rank["per_gpu_checksum"] for rank in reply["ranks"])
