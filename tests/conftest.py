@@ -3,9 +3,7 @@ import random
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--shuffle", type=int, metavar="SEED", help="Run files, and each one's tests, in random order."
-    )
+    parser.addoption("--shuffle", type=int, metavar="SEED", help="Run files, and each one's tests, in random order.")
 
 
 def pytest_collection_modifyitems(config, items):
