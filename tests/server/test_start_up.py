@@ -3,14 +3,22 @@
 import pytest
 
 from liveweights.errors import ServerUnavailable
-from liveweights.server import register, support
 from tests.server.harness import Server, run_with_sglang
 
 
-def test_another_version_of_sglang(monkeypatch):
-    monkeypatch.setattr(support, "version", lambda package: "0.5.24")
-    with pytest.raises(SystemExit, match=r"needs SGLang 0\.5\.23, and 0\.5\.24 is installed"):
-        register()
+ANOTHER_VERSION = """
+from sglang.srt.entrypoints.engine import Engine
+
+support.sglang_version = lambda: "0.5.24"
+register()
+assert Engine.publish_weights
+"""
+
+
+def test_another_version_of_sglang():
+    result = run_with_sglang("-c", ANOTHER_VERSION)
+    assert result.returncode == 0, result.stdout
+    assert result.stdout.count("liveweights is untested with SGLang 0.5.24") == 1
 
 
 def test_an_unsupported_mode(a):
@@ -29,6 +37,6 @@ load_plugins()
 
 
 def test_a_hook_that_does_not_land():
-    result = run_with_sglang("-c", WITHOUT_A_TARGET)
+    result = run_with_sglang("-c", WITHOUT_A_TARGET, env={"SGLANG_PLUGINS": "liveweights,liveweights_cpu"})
     assert result.returncode == 1
-    assert "this SGLang has no sglang.srt.managers.scheduler.Scheduler.maybe_sleep_on_idle" in result.stdout
+    assert "sglang.srt.managers.scheduler.Scheduler.maybe_sleep_on_idle is missing" in result.stdout

@@ -10,6 +10,7 @@ from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
 
 from liveweights.protocol import Role
 from liveweights.server.generation import SchedulerGeneration
+from liveweights.server.link import replica_count
 from liveweights.server.runners import RunnerModel, SchedulerRunners
 from liveweights.server.saver import SchedulerSaver
 from liveweights.server.startup import likely_unused, load_format, startup_manifest
@@ -40,7 +41,7 @@ def build_manager(scheduler: Any) -> WeightManager:
         SchedulerSaver(scheduler, [target, *drafts], device),
         traceable=not runners.refusal and _loads_plainly(target, *drafts),
         holds_addresses=get_server_args().enable_torch_compile,
-        ranks_on_host=parallel.tp_size * parallel.dp_size // parallel.nnodes,
+        ranks_on_host=parallel.tp_size * replica_count() // parallel.nnodes,
         device_memory=_device_memory,
     )
     sources, generation = _sources(target, device, settings), SchedulerGeneration(scheduler)
@@ -83,7 +84,7 @@ def _sources(target: Any, device: torch.device, settings: Settings) -> Sources:
         return MultiprocessingSerializer.deserialize(payload)
 
     parallel = get_parallel()
-    replica = parallel.dp_rank if parallel.dp_size > 1 else 0
+    replica = parallel.dp_rank if replica_count() > 1 else 0
     rank = replica * parallel.tp_size + parallel.tp_rank
     return Sources(
         groups=Groups(settings.timeout),
@@ -95,5 +96,5 @@ def _sources(target: Any, device: torch.device, settings: Settings) -> Sources:
         tp_rank=parallel.tp_rank,
         tp_size=parallel.tp_size,
         replica=replica,
-        replicas=parallel.dp_size,
+        replicas=replica_count(),
     )

@@ -5,9 +5,6 @@ from typing import Any
 
 import torch
 from sglang.srt.managers import mm_schedule
-from sglang.srt.plugins.hook_registry import HookType
-
-from liveweights.server import requests, tokens
 
 
 class ModelCaches:
@@ -66,26 +63,3 @@ _REFRESHERS: dict[str, Callable[[Any], None]] = {
     "_mix_up_weight_padded": _padded_mix,
 }
 """By an attribute that marks such a layer."""
-
-
-def _before_step(scheduler: Any, *args: Any, **kwargs: Any) -> None:
-    scheduler.weight_updater.generation.before_step()
-
-
-_MANAGERS = "sglang.srt.managers"
-_TOKENIZER = f"{_MANAGERS}.tokenizer_manager.TokenizerManager"
-_RESULTS = f"{_MANAGERS}.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
-
-HOOKS: list[tuple[str, Callable[..., Any], Any]] = [
-    (f"{_MANAGERS}.scheduler.Scheduler.get_next_batch_to_run", _before_step, HookType.BEFORE),
-    (f"{_MANAGERS}.schedule_batch.release_req", tokens.save_records, HookType.BEFORE),
-    (f"{_RESULTS}._maybe_collect_routed_experts", tokens.restore_routed_experts, HookType.AFTER),
-    (f"{_RESULTS}._maybe_collect_indexer_topk", tokens.restore_indexer_topk, HookType.AFTER),
-    (f"{_RESULTS}._append_prefill_hidden_states", tokens.drop_recomputed_hidden_states, HookType.AFTER),
-    (f"{_TOKENIZER}.init_request_dispatcher", requests.track_arrivals, HookType.AFTER),
-    (f"{_TOKENIZER}.generate_request", requests.generate, HookType.AROUND),
-    (f"{_TOKENIZER}.abort_request", requests.abort_unsent, HookType.BEFORE),
-    (f"{_TOKENIZER}._send_one_request", requests.send_one, HookType.AROUND),
-    (f"{_TOKENIZER}._send_batch_request", requests.send_batch, HookType.AROUND),
-    ("sglang.srt.entrypoints.http_server._setup_and_run_http_server", requests.label_routes, HookType.BEFORE),
-]

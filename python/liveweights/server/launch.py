@@ -1,34 +1,47 @@
 """Runs SGLang's HTTP server in this process: `python -m liveweights.server.launch [any SGLang flag]`."""
 
 import gc
+import importlib.util
 import multiprocessing
 import os
 import sys
+
+from liveweights.server import cpu, register, support
 
 
 def serve(argv: list[str]) -> None:
     """Serve until stopped, on an accelerator where there is one and on the CPU platform otherwise."""
     # Collecting during SGLang's imports finds nothing, and takes a sixth of their time.
     gc.disable()
+    _load_plugin()
     from sglang.launch_server import run_server
     from sglang.srt.platforms import current_platform
     from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import prepare_server_args
     from sglang.srt.utils import kill_process_tree
 
-    from liveweights.server.cpu.platform import PlainCpuPlatform
-
     load_plugins()
     server_args = prepare_server_args(argv)
     gc.freeze()
     gc.enable()
     # A draft's schedulers have to import Triton afresh, as an interpreter.
-    if isinstance(current_platform, PlainCpuPlatform) and server_args.speculative_algorithm is None:
+    if type(current_platform).__module__ == cpu.PLATFORM_MODULE and server_args.speculative_algorithm is None:
         _fork_workers()
     try:
         run_server(server_args)
     finally:
         kill_process_tree(os.getpid(), include_parent=False)
+
+
+def _load_plugin() -> None:
+    """Stop, rather than serve with stock's updates, unless SGLANG_PLUGINS asks for just that."""
+    os.environ[support.LAUNCHER] = "1"
+    if importlib.util.find_spec("sglang") is None:
+        raise SystemExit("liveweights cannot serve without SGLang. Install it: pip install 'liveweights[sglang]'")
+    if "liveweights" in (support.selected_plugins() or ["liveweights"]):
+        if reason := support.why_sglang_skips_us():
+            raise SystemExit(f"liveweights cannot load: {reason}")
+        register()
 
 
 def _fork_workers() -> None:

@@ -24,14 +24,23 @@ class LiveWeightsReqOutput(BaseReq, kw_only=True):  # type: ignore[call-arg]
     outcome: Outcome
 
 
+def replica_count() -> int:
+    """How many copies of the model are served. DP attention splits one, though some releases count it in dp_size."""
+    parallel = get_parallel()
+    return 1 if parallel.attn_dp_size > 1 else int(parallel.dp_size)
+
+
 class TokenizerLink:
-    """Unlike SGLang's communicators, it keeps many calls in flight, and a late reply reaches nobody."""
+    """Owns the calls that wait for the schedulers' replies. It runs on the tokenizer manager's event loop.
+
+    Unlike SGLang's communicators, it keeps many calls in flight, and a late reply reaches nobody.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         parallel = get_parallel()
-        self.count: int = parallel.num_dp_ranks
+        self.count: int = replica_count() * parallel.attn_dp_size
         self.tp_size: int = parallel.tp_size
-        self.dp_size: int = parallel.dp_size
+        self.dp_size: int = replica_count()
         self.single_host: bool = parallel.nnodes == 1
         self.device: str = get_device().device
         self.started_from: tuple[str, str | None] = tokenizer.model_path, tokenizer.model_config.revision

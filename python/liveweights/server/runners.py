@@ -1,8 +1,8 @@
 """SGLang's model runners, as `core` and the manager see them."""
 
-import contextlib
+import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +15,6 @@ from sglang.srt.model_loader.loader import DefaultModelLoader, RemoteModelLoader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_model, get_parallel
 from sglang.srt.utils import init_custom_process_group
-from sglang.srt.utils.weight_checker import overall_checksum
 from torch._C._distributed_c10d import Store
 
 from liveweights.core.tensors import NamedTensors
@@ -25,11 +24,14 @@ from liveweights.protocol import Join
 from liveweights.server.startup import load_format
 from liveweights.transport.groups import Group
 
-_ACTIONS = ("checksum", "snapshot", "reset_tensors", "compare")
+_ACTIONS = ("checksum", "snapshot", "reset_tensors", "compare", "raw_checksum")
 
 
 class RunnerModel:
-    """One or more runners that load from the same checkpoint."""
+    """The models of one or more runners that load from the same checkpoint, and SGLang's steps of loading them.
+
+    It lives in a scheduler process. The manager calls it from the main thread or a helper, one call at a time.
+    """
 
     def __init__(self, runners: Sequence[Any]) -> None:
         self.runners = runners
@@ -39,36 +41,38 @@ class RunnerModel:
     def load(self, tensors: NamedTensors) -> None:
         if len(self.runners) > 1:
             tensors = list(tensors)
-        with self._as_at_start_up():
-            for module in self.modules:
-                module.load_weights(tensors)
+        self._on_each_model(lambda model: model.load_weights(tensors))
 
     def unpack(self) -> None:
-        with self._as_at_start_up():
-            for module in self.modules:
-                DefaultModelLoader.restore_weights_before_loading(module, self._device)
+        self._on_each_model(lambda model: DefaultModelLoader.restore_weights_before_loading(model, self._device))
 
     def pack(self) -> None:
-        with self._as_at_start_up():
-            for module in self.modules:
-                DefaultModelLoader.postprocess_weights(module, self._device)
+        self._on_each_model(lambda model: DefaultModelLoader.postprocess_weights(model, self._device))
 
     def derive(self) -> None:
-        for module in self.modules:
-            post_load_weights(module)
+        for runner in self.runners:
+            with runner.weight_update_scope():
+                post_load_weights(runner.model)
 
-    @contextlib.contextmanager
-    def _as_at_start_up(self) -> Iterator[None]:
+    def _on_each_model(self, step: Callable[[Any], object]) -> None:
+        """Run a step of loading with the dtype and configuration that it had at start-up."""
         # SGLang's helper does not put the default dtype back after an exception.
         default = torch.get_default_dtype()
         try:
             with torch.no_grad(), set_default_torch_dtype(self.runners[0].model_config.dtype):
-                yield
+                for runner in self.runners:
+                    with runner.weight_update_scope():
+                        step(runner.model)
         finally:
             torch.set_default_dtype(default)
 
 
 class SchedulerRunners:
+    """Holds a scheduler's target and draft runners, for the manager's checks, saves and process groups.
+
+    It runs on the scheduler's main thread, except that a group is formed on a helper thread.
+    """
+
     def __init__(self, scheduler: Any, device: torch.device) -> None:
         self.target = scheduler.tp_worker.model_runner
         self.drafts = scheduler.draft_worker.weight_update_runners() if scheduler.draft_worker else []
@@ -102,6 +106,8 @@ class SchedulerRunners:
     def check(self, op: Check) -> dict[str, Any] | None:
         if op.action not in _ACTIONS:
             raise UpdateRefused(f"Unknown action {op.action!r:.80}; expected one of {', '.join(_ACTIONS)}.")
+        if op.names is not None and op.action != "raw_checksum":
+            raise UpdateRefused(f"names goes only with the action 'raw_checksum', not with {op.action!r}.")
         runners = [("target", self.target)] * (op.selector != "draft") + self.drafts * (op.selector != "target")
         if op.action == "compare" and any(runner._weight_checker._snapshot_tensors is None for _, runner in runners):
             raise UpdateRefused("compare needs a snapshot first, and uses it up.")
@@ -109,16 +115,17 @@ class SchedulerRunners:
         if op.action == "reset_tensors":
             for _, runner in runners:
                 _zero_padding(runner.model)
-        if op.action != "checksum":
+        if not op.action.endswith("checksum"):
             return None
         checksums = {
             name if role == "target" else f"{role}.{name}": checksum
             for role, result in results
             for name, checksum in result["checksums"].items()
         }
+        listed = "".join(name + checksums[name] for name in sorted(checksums))
         return {
             "checksums": checksums,
-            "per_gpu_checksum": overall_checksum(checksums),
+            "per_gpu_checksum": hashlib.sha256(listed.encode()).hexdigest(),
             "parallelism_info": [result["parallelism_info"] for _, result in results],
         }
 
@@ -168,8 +175,12 @@ class SchedulerRunners:
 def _check(runner: Any, role: str, op: Check) -> Any:
     try:
         with torch.no_grad():
-            return runner.check_weights(op.action, op.allow_quant_error, op.skip, role=role)
+            return runner.check_weights(
+                op.action, op.allow_quant_error, skip_tensor_list=op.skip, names=op.names, role=role
+            )
     except Exception as error:  # SGLang reports a difference as a bare Exception.
+        if op.names and isinstance(error, ValueError):
+            raise UpdateRefused(str(error), Kind.NAME) from error
         if type(error) is not Exception:
             raise
         raise UpdateRefused(f"The {role} differs from its snapshot: {error}", Kind.COMPARE) from error

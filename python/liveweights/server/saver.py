@@ -17,6 +17,11 @@ _QUEUES = ("disagg_decode_transfer_queue", "disagg_decode_prealloc_queue", "disa
 
 
 class SchedulerSaver:
+    """Frees and restores a scheduler's weights, KV cache and CUDA graphs, on its main thread.
+
+    It holds no state of its own: the manager knows which tags are released.
+    """
+
     def __init__(self, scheduler: Any, runners: Sequence[Any], device: torch.device) -> None:
         self._scheduler, self._runners, self._on_cpu = scheduler, runners, device.type == "cpu"
         self._adapter = scheduler.memory_saver_adapter

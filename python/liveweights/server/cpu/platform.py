@@ -1,38 +1,33 @@
 """Runs the published SGLang wheel, which has no CPU kernels, on plain torch.
 
-It needs nothing else from this package, so SGLang's own weight updates run on it too. SGLang loads this module
+It does not need the plugin, so SGLang's own weight updates run on it too. SGLang loads this module
 from the middle of its own imports: anything beyond its platform and plugin packages is imported where it is used.
 """
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
-from sglang.srt.platforms.interface import SRTPlatform
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from liveweights.server.releases import cpu as release
 
 # Left alone, SGLang gives the KV cache most of the host's memory.
 DEFAULT_TOTAL_TOKENS = 8192
 
 
-class PlainCpuPlatform(CpuDeviceMixin, SRTPlatform):
+class PlainCpuPlatform(CpuDeviceMixin, release.Base):
+    """SGLang's platform object on a host with no accelerator. Each of its processes makes one, and it holds nothing."""
+
     _enum = PlatformEnum.OOT
 
     def __init__(self) -> None:
         # Every SGLang process applies registered hooks as it starts, whether or not a general plugin is loaded.
-        HookRegistry.register(
-            "sglang.srt.utils.torch_memory_saver_adapter.TorchMemorySaverAdapter.create",
-            _no_memory_saver,
-            HookType.BEFORE,
-        )
-        HookRegistry.register("sglang.srt.utils.numa_utils.init_threads_binding", _start_scheduler, HookType.REPLACE)
-        HookRegistry.register(
-            "sglang.srt.managers.data_parallel_controller.DataParallelController.event_loop",
-            _block_when_idle,
-            HookType.BEFORE,
-        )
+        for kind, target, hook in HOOKS:
+            HookRegistry.register(f"sglang.srt.{target.replace(':', '.')}", hook, kind)
 
     def get_device(self, device_id: int | None = 0) -> str:
         return "cpu"  # SGLang takes this as the default of --device, and wants text
@@ -84,10 +79,15 @@ def _block_when_idle(controller: Any) -> None:
     data_parallel_controller.sock_recv = wait_and_receive
 
 
-def _start_scheduler(*, numa_index: int, world_size: int) -> None:
+def _no_nccl(*args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Some releases open NCCL for any group of several ranks."""
+    return args, kwargs | {"use_pynccl": False}
+
+
+def _start_scheduler(runner: Any = None, *, numa_index: int = 0, world_size: int = 1) -> None:
     """Stands in for SGLang's thread binding, which wants a NUMA node a rank and runs only in a scheduler."""
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // world_size))
+        torch.set_num_threads(max(1, torch.get_num_threads() // (runner.tp_size if runner else world_size)))
     # Compiling SGLang's few small helpers needs a C++ compiler, and takes longer than the rest of start-up.
     torch.compiler.set_stance("force_eager")
     # A CUDA build of torch answers `torch.cuda` even with no driver, which ends stock's release of memory.
@@ -99,10 +99,14 @@ def _start_scheduler(*, numa_index: int, world_size: int) -> None:
 def _avoid_gpu_kernels() -> None:
     """Most layers have a torch form that SGLang picks by itself. These are the places where it does not."""
     from sglang.srt.layers import logits_processor
+    from sglang.srt.mem_cache.pool_host import common as host_pools
     from sglang.srt.models.deepseek_common import attention_backend_handler as deepseek
 
-    # The weight checker moves whatever it compares to the GPU.
+    # The weight checker moves whatever it compares to the GPU, and some releases wait for one.
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]
+    torch.cuda.synchronize = lambda device=None: None
+    # The record of routed experts pins its host buffer, which needs a GPU driver.
+    host_pools._cuda_host_register = lambda *_: None
     # Gemma 2 caps its logits.
     logits_processor.fused_softcap = lambda logits, cap: logits.div_(cap).tanh_().mul_(cap)
     # This backend reads keys and values back from the cache, which holds DeepSeek's only in their latent form.
@@ -114,3 +118,11 @@ def _avoid_gpu_kernels() -> None:
 
         # Their XPU branches are plain Triton. As on SGLang's own CPU engine, a draft is verified greedily.
         cache_locs._is_xpu = spec_tree._is_xpu = eagle_utils._is_xpu = True
+
+
+HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
+    (HookType.BEFORE, "utils.torch_memory_saver_adapter:TorchMemorySaverAdapter.create", _no_memory_saver),
+    (HookType.BEFORE, "managers.data_parallel_controller:DataParallelController.event_loop", _block_when_idle),
+    (HookType.BEFORE, "distributed.parallel_state:GroupCoordinator.__init__", _no_nccl),
+    (HookType.REPLACE, release.thread_binding(), _start_scheduler),
+]

@@ -1,0 +1,48 @@
+"""Adapters for 0.5.23 and the releases before it."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from liveweights.errors import UpdateRefused
+from liveweights.server.needs import CHANNELS, EXPORTER, MESSAGES, RUNNER, SCHEDULER
+from liveweights.server.releases.adapter import Adapters, around, define, put
+
+ADAPTERS = Adapters()
+
+
+@ADAPTERS.add(f"{SCHEDULER}.send_control_output", uses=[f"{CHANNELS}.send_to_tokenizer"])
+def replies() -> None:
+    @define(f"{SCHEDULER}.send_control_output")
+    def send_control_output(scheduler: Any, output: Any, recv_req: Any) -> None:
+        scheduler.ipc_channels.send_to_tokenizer.send_output(output, recv_req)
+
+
+@ADAPTERS.add(f"{EXPORTER}._check_weight_export_supported", uses=[EXPORTER])
+def any_model_can_be_saved() -> None:
+    put(f"{EXPORTER}._check_weight_export_supported", lambda exporter: None)
+
+
+@ADAPTERS.add(f"{SCHEDULER}._record_kv_event_lora_name", uses=[SCHEDULER])
+def kv_events_name_no_adapter() -> None:
+    put(f"{SCHEDULER}._record_kv_event_lora_name", lambda scheduler, req, lora_name: None)
+
+
+@ADAPTERS.add(f"{RUNNER}.weight_update_scope", uses=[RUNNER])
+def loading_needs_no_scope() -> None:
+    put(f"{RUNNER}.weight_update_scope", lambda runner: contextlib.nullcontext())
+
+
+@ADAPTERS.add(
+    f"{RUNNER}.check_weights(self, names=, ...)",
+    f"{MESSAGES}:CheckWeightsReqInput.names",
+    uses=[f"{RUNNER}.check_weights(self, action, ...)"],
+)
+def no_raw_checksum() -> None:
+    put(f"{MESSAGES}:CheckWeightsReqInput.names", None)
+
+    @around(f"{RUNNER}.check_weights")
+    def check(stock: Callable[..., Any], runner: Any, action: str, *args: Any, names: Any = None, **more: Any) -> Any:
+        if action == "raw_checksum":
+            raise UpdateRefused("This SGLang has no action 'raw_checksum'. Use 'checksum'.")
+        return stock(runner, action, *args, **more)
