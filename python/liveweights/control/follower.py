@@ -160,7 +160,7 @@ class Follower:
             return None
         model = state.models["target"]
         # A record's own digest is the server's only if they hold the same names and dtypes.
-        matches = [(record, record.digest) for record in self._versions if record.digest == model.digest]
+        matches = [(record, model.digest) for record in self._versions if record.digest == model.digest]
         matches += [(record, digest) for record, digest in self._pulled if model.digest in (None, digest)]
         return next((match for match in matches if match[0].label == model.version), None)
 
