@@ -152,7 +152,7 @@ def test_a_streaming_session_computes_its_history_again(vision, towers):
         return prompt, answer
 
     turn(2)
-    assert turn(2)[1]["meta_info"]["cached_tokens"] > len(PROMPT)
+    assert turn(2)[1]["meta_info"]["cached_tokens"] > len(words)
     # A running request keeps the commit from flushing every cache.
     last, _ = vision.stream(3000)
     with vision.publisher() as publisher:

@@ -48,11 +48,11 @@ class SchedulerGeneration:
         current_platform.synchronize()
         self._epoch = commit.epoch
         self._fence_queued()
-        self._caches.refresh()
         if role == "target":
             self._half_prefilled = scheduler.chunked_req
         if role == "target" and commit.version is not None:
             self.relabel(commit.version)
+        self._caches.refresh()
         # The fence has made old prefixes unreachable, so a flush only frees them sooner.
         if commit.flush and scheduler.is_fully_idle(ignore_waiting=scheduler._engine_paused):
             scheduler.flush_cache(empty_cache=commit.empty_cache)
@@ -102,7 +102,7 @@ class SchedulerGeneration:
         """Called before the scheduler picks its next batch, the one point at which a chunked prefill can be stopped."""
         scheduler, request, self._half_prefilled = self._scheduler, self._half_prefilled, None
         if (aborted := scheduler._pending_chunked_abort_req) is not None:
-            # SGLang forgets the abort of a half-prefilled request that was retracted before this step.
+            # If it was retracted since its abort, SGLang would run its whole prefill again before ending it.
             if aborted in scheduler.waiting_queue:
                 scheduler.abort_request(AbortReq(rid=aborted.rid))
         elif request is not None and request is scheduler.chunked_req and self._can_restart(request):
@@ -116,8 +116,9 @@ class SchedulerGeneration:
         It starts again only once, or frequent commits could keep a long prompt from ever finishing.
         """
         is_local = self._scheduler.disaggregation_mode == DisaggregationMode.NULL
+        shares_kv = _in_streaming_session(request) or vars(request).get("beam_group") is not None
         is_fresh = not request.output_ids and not vars(request).get("was_restarted")
-        return is_local and is_fresh and not _in_streaming_session(request)
+        return is_local and is_fresh and not shares_kv
 
     def _restart(self, request: Any) -> None:
         scheduler, request.was_restarted = self._scheduler, True
