@@ -17,12 +17,17 @@ OTHERS = {
 }
 
 
+def served_name(server):
+    """An update from disk changes it."""
+    return server.http.get("/v1/models").json()["data"][0]["id"]
+
+
 def stream(server, route, body):
     """A future of the stream's end, and its chunks so far."""
-    chunks = []
+    chunks, body = [], body | {"model": served_name(server), "stream": True}
 
     def read():
-        with server.http.stream("POST", route, json=body | {"model": server.start.path, "stream": True}) as response:
+        with server.http.stream("POST", route, json=body) as response:
             assert response.status_code == 200, response.read()
             lines = (line.removeprefix("data: ") for line in response.iter_lines())
             chunks.extend(json.loads(line) for line in lines if line.startswith("{"))
@@ -66,7 +71,7 @@ def test_a_whole_reply_has_the_version_of_each_choice(tp1, route):
 
 @pytest.mark.parametrize("route", OTHERS)
 def test_the_other_routes_have_it_at_the_top_level(tp1, route, b):
-    assert tp1.ok(route, **OTHERS[route], model=tp1.start.path, stream=False)["weight_version"] == "a"
+    assert tp1.ok(route, **OTHERS[route], model=served_name(tp1), stream=False)["weight_version"] == "a"
     tp1.publish(b)
     end, chunks = stream(tp1, route, OTHERS[route])
     end.result()
