@@ -25,6 +25,11 @@ def run(subject, examples, steps, cases):
     - `publisher`, and `post(path, body)`;
     - `generate()`, a response, and `check(answer, tensors)`, which asserts that these weights gave that answer.
     """
+    explore(lambda seen: Machine(subject, seen), examples, steps, cases)
+
+
+def explore(make, examples, steps, cases):
+    """`make` gets the set to which its machine adds the cases that come up."""
     seen = set()
     # A failure is shown as it happened: shrinking would take too long on a server.
     limits = settings(
@@ -37,7 +42,7 @@ def run(subject, examples, steps, cases):
     )
     # Hypothesis also draws on constants of the loaded modules, so one seed does not always give the same steps.
     for number in range(12):
-        run_state_machine_as_test(seed(number)(lambda: Machine(subject, seen)), settings=limits)
+        run_state_machine_as_test(seed(number)(lambda: make(seen)), settings=limits)
         if seen >= cases:
             break
     assert seen >= cases

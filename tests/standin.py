@@ -28,6 +28,7 @@ from liveweights.control.gate import NotServing
 from liveweights.control.service import Service
 from liveweights.settings import Settings
 from tests import scheduler, toy
+from tests.waiting import until
 
 
 @dataclass
@@ -61,8 +62,9 @@ class _Client:
     url: str
     tp = 1
 
-    def post(self, path, body=None, timeout=60):
-        return httpx.post(f"{self.url}{path}", json=body or {}, timeout=timeout, trust_env=False, verify=False)
+    def post(self, path, body=None, timeout=60, client="a test"):
+        options = {"timeout": timeout, "headers": {"User-Agent": client}, "trust_env": False, "verify": False}
+        return httpx.post(f"{self.url}{path}", json=body or {}, **options)
 
     def generate(self, tokens=1):
         return self.post("/generate", {"input_ids": [1], "sampling_params": {"max_new_tokens": tokens}})
@@ -117,6 +119,20 @@ class StandIn(_Client):
         self._thread.join(30)
         for each in self.schedulers:
             each.tell(None)
+
+    def fall_silent(self):
+        """Move the server's clock past its timeout, and wait until the open transaction's expiry has run."""
+        transaction = self.service.coordinator.current
+        if timer := transaction and transaction.expiry:
+            loop, skipped = timer.get_loop(), self.service.replicas.settings.timeout
+            loop.time = lambda earlier=loop.time: earlier() + skipped
+            loop.call_soon_threadsafe(lambda: None)
+            until(timer.done)
+
+    def serving(self):
+        """The labels and the tokens of the replicas, also under a pause, and without a call that could decide."""
+        tokens = [rank.model.forward() for rank in self.ranks]
+        return {(each.version, sum(tokens[at * self.tp :][: self.tp])) for at, each in enumerate(self.schedulers)}
 
     def _app(self):
         app = FastAPI()

@@ -1,6 +1,7 @@
 """What the front end asks of the schedulers, and their answer. Tensors never travel here, only where to find them."""
 
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct, field
@@ -55,6 +56,10 @@ Source = (
 )
 
 
+Part = BucketSource | TensorSource
+"""Stock's buckets, which may hold any part of a model."""
+
+
 class Op(Struct, tag=True, kw_only=True):
     """An operation. Every rank of every replica runs it."""
 
@@ -81,6 +86,14 @@ class Discard(Op):
     """Take what a refused sender is sending, so that it is not left waiting."""
 
     source: Source
+
+
+class Refused(Op):
+    """Under a pause, note that the last bucket was refused, though perhaps not on this replica."""
+
+    names: list[str]
+    """Its tensors, if its request listed them."""
+    was_staged: bool
 
 
 class Vote(Op):
@@ -191,9 +204,22 @@ class LeaveGroup(Op):
 
 
 AnyOp = (
-    Begin | Stage | Discard | Vote | Commit | Cancel | Abort | Rollback | Relabel | Evict
-    | Load | Describe | ReadDigests | ReadTensor | Check | Release | Resume | JoinGroup | LeaveGroup
+    Begin | Stage | Discard | Refused | Vote | Commit | Cancel | Abort | Rollback | Relabel
+    | Evict | Load | Describe | ReadDigests | ReadTensor | Check | Release | Resume | JoinGroup | LeaveGroup
 )  # fmt: skip
+
+
+class Gaps(Struct, kw_only=True):
+    """What keeps a transaction from being a complete model."""
+
+    missing: int
+    owed: list[str] = []
+    """Under a pause, the first few tensors that were refused and have not come again."""
+
+    @staticmethod
+    def worst(each: Sequence["Gaps"]) -> "Gaps":
+        """Of several ranks or replicas."""
+        return Gaps(missing=max(one.missing for one in each), owed=sorted({name for one in each for name in one.owed}))
 
 
 class Outcome(Struct, kw_only=True):
@@ -202,6 +228,7 @@ class Outcome(Struct, kw_only=True):
     state: State | None = None
     failure: Failure | None = None
     receipt: Receipt | None = None
+    gaps: Gaps | None = None
     manifest: ManifestInfo | None = None
     digests: Digests | None = None
     values: list[Any] | None = None

@@ -199,7 +199,7 @@ class ModelStatus(Struct, kw_only=True):
     commit: Literal["swap", "copy"]
     dummy: bool
     not_rewritten: int
-    """How many tensors are older than the rest, after buckets that came outside a transaction."""
+    """How many tensors are older than the rest, after stock buckets without a begin that left some out."""
 
 
 class State(Struct, kw_only=True):
@@ -216,6 +216,7 @@ class State(Struct, kw_only=True):
     """The first few."""
     unwritten_count: int
     groups: list[str]
+    custom_loaders: list[str] = []
 
     @staticmethod
     def merge(states: Sequence["State"]) -> "State":
@@ -245,7 +246,10 @@ class State(Struct, kw_only=True):
         """None when generation may run."""
         reasons = [f"Released: {', '.join(self.away)}. {how_to_resume(self.away)}"] if self.away else []
         if self.unwritten_count:
-            cause = {"damaged": "damaged by a failed write in place", "unwritten": "resumed but not reloaded"}
+            cause = {
+                "damaged": "damaged by a failed write in place",
+                "unwritten": "resumed but not reloaded, or repacked and only partly rewritten",
+            }
             more = self.unwritten_count - len(self.unwritten)
             reasons.append(
                 f"The weights are {cause.get(self.weights, 'gone')}. Unwritten: {', '.join(self.unwritten)}"

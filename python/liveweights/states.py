@@ -13,6 +13,8 @@ class Framing(enum.StrEnum):
     """A single stock call."""
     BEGIN = "begin"
     """Stock's /begin_weight_update and /end_weight_update."""
+    PAUSE = "pause"
+    """The first stock bucket under a pause, and /continue_generation."""
 
 
 class Writing(enum.StrEnum):

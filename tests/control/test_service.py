@@ -84,7 +84,7 @@ def test_a_release_that_failed_on_one_replica_can_be_repeated(monkeypatch):
             assert "injected" in server.post("/release_memory_occupation").text
         assert server.generate().status_code == 503
         server.post("/release_memory_occupation").raise_for_status()
-        assert [rank.state([]).weights for rank in ranks] == ["released"] * 2
+        assert [rank.state([], []).weights for rank in ranks] == ["released"] * 2
 
 
 def test_a_failure_after_the_commit_is_no_refusal(monkeypatch):
@@ -135,7 +135,7 @@ def test_the_senders_memory_is_let_go_without_a_collection(poison, monkeypatch):
         gc.disable()
         try:
             with contextlib.suppress(UpdateRefused):
-                asyncio.run(server.service.sessions.bucket(ops.TensorSource([b""], None), None, ops.Commit()))
+                asyncio.run(server.service.stock.bucket(ops.TensorSource([b""], None), None, ops.Commit(), ""))
             until(lambda: held[0]() is None, 20)
         finally:
             gc.enable()

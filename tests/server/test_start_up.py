@@ -5,7 +5,6 @@ import pytest
 from liveweights.errors import ServerUnavailable
 from tests.server.harness import Server, run_with_sglang
 
-
 ANOTHER_VERSION = """
 from sglang.srt.entrypoints.engine import Engine
 

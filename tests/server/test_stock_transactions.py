@@ -79,6 +79,9 @@ def test_after_a_refused_bucket_every_later_one_is_refused(server, route, closin
         refused(server.post("/update_weight_version", new_version="b"), NORM)
         assert server.post(closing).status_code == (400 if closing == END else 200)
         server.assert_serves(a)
+        if closing == ABORT:  # It may be an operator's, and the sender has not heard of it.
+            refused(sender.send(b.tensors if route in BUCKETS else norm(b)), END if route in BUCKETS else "missing")
+            refused(server.post(END), BEGIN)
         accepted(sender.send(b.tensors, weight_version="b"))
     assert server.post(END).is_success == (closing == BEGIN)
     server.assert_serves(b)
@@ -243,5 +246,6 @@ def test_control_calls_in_any_order_around_a_running_request(server, together, a
         assert all(reply.status_code in (200, 400) for reply in replies), (order, [each.text for each in replies])
         server.ok(ABORT)
         server.ok("/continue_generation")
+        server.post(END)
         assert last.result(120)["meta_info"]["finish_reason"]
         server.assert_serves({"a": a, "b": b}[server.status()["version"]])

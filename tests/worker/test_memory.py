@@ -21,8 +21,6 @@ KINDS = pytest.mark.parametrize("kind", ["plain", "derived", "repacked"])
 @pytest.mark.parametrize("unframed", [False, True])
 def test_serving_resumes_with_the_last_tensor_and_what_no_checkpoint_holds(kind, unframed):
     world = World(2, kind)
-    # Buckets outside a transaction are not post-processed, as in stock.
-    unframed &= kind != "repacked"
     for seed in (1, 2):
         world.release()
         assert "Released: weights, kv_cache. Call Publisher.wake()" in world.state.why_unavailable()

@@ -12,11 +12,16 @@ import msgspec
 from liveweights import ops, protocol
 from liveweights.control.metrics import Metrics
 from liveweights.control.replicas import Replicas
-from liveweights.errors import Conflict, Kind
+from liveweights.errors import Conflict, Kind, UpdateRefused, some
 from liveweights.protocol import DiskSource, Done, OpenTransaction, Publish, Receipt, Role
 from liveweights.states import Framing, Phase, Writing, advance
 
 logger = logging.getLogger(__name__)
+
+_VOTED = (
+    "It has voted. If its publisher has died, call Publisher.level(), which commits it if any server of the fleet "
+    "has. /abort_weight_update drops it here alone."
+)
 
 
 @dataclass(kw_only=True)
@@ -155,7 +160,7 @@ class Coordinator:
         if other := self.current:
             raise Conflict(
                 f"Transaction {other.id} is held by {other.owner}, for {other.describe().seconds:.1f} seconds so far. "
-                "Wait for it, or call /abort_weight_update.",
+                + (_VOTED if other.phase is Phase.VOTED else "Wait for it, or call /abort_weight_update."),
                 Kind.BUSY,
             )
 
@@ -172,12 +177,17 @@ class Coordinator:
         return state.weights != "ready" or (role in state.models and state.models[role].staging == "in_place")
 
     async def step(
-        self, transaction: ServerTransaction, steps: Sequence[ops.AnyOp], *, stops_generation: bool = False
+        self,
+        transaction: ServerTransaction,
+        steps: Sequence[ops.AnyOp],
+        *,
+        stops_generation: bool = False,
+        may_fail: bool = False,
     ) -> list[ops.Outcome]:
         """Run operations on every replica. Any failure aborts the transaction. The caller holds the update lock.
 
         `stops_generation` marks the first step that writes to serving memory. The `in_flight` policy is applied to
-        the running requests before that one.
+        the running requests before that one. With `may_fail`, a refusal leaves the transaction open.
         """
         in_flight, is_sent = transaction.commit.in_flight if stops_generation else "keep", False
         # Under a pause the running requests cannot drain. Stock's calls then go ahead, and ours are refused.
@@ -188,11 +198,15 @@ class Coordinator:
             async with self.replicas.quiet(in_flight, even_paused=even_paused, cancelled=lambda: transaction.error):
                 transaction.require_alive()
                 is_sent = True
-                return await self.replicas.call(*steps)
+                outcomes = await self.replicas.call(*steps)
+            if transaction.framing in (Framing.PUBLISH, Framing.CALL) and isinstance(steps[-1], ops.Vote):
+                _require_agreement(outcomes)
+            return outcomes
         except Exception as error:
             if not is_sent:
                 await self.replicas.call(*(ops.Discard(op.source) for op in steps if isinstance(op, ops.Stage)))
-            await self.fail(transaction, str(error))
+            if transaction.error or not (may_fail and isinstance(error, UpdateRefused)):
+                await self.fail(transaction, str(error))
             raise
 
     async def finish(self, transaction: ServerTransaction) -> Receipt:
@@ -254,6 +268,7 @@ class Coordinator:
 
     def _committed(self, transaction: ServerTransaction, outcomes: list[ops.Outcome]) -> Receipt:
         transaction.enter(Phase.COMMITTED)
+        transaction.error = ""  # An abort that came during the commit was too late.
         self.current = None
         self._origin_before = self.replicas.link.origin if transaction.commit.origin else None
         receipt = msgspec.structs.replace(_receipt(outcomes), seconds=time.monotonic() - transaction.opened)
@@ -265,6 +280,15 @@ class Coordinator:
         if receipt.role == "target":
             self.replicas.link.switched(receipt.version, commit.origin)
         return receipt
+
+
+def _require_agreement(votes: list[ops.Outcome]) -> None:
+    if len(digests := {vote.receipt.digest for vote in votes if vote.receipt and vote.receipt.digest}) > 1:
+        raise UpdateRefused(
+            f"The replicas would serve different weights, with the digests {some(sorted(digests))}. "
+            "Do their hosts see the same files?",
+            Kind.DIGEST,
+        )
 
 
 def _receipt(outcomes: list[ops.Outcome]) -> Receipt:

@@ -8,6 +8,7 @@ import httpx
 
 from liveweights import protocol
 from liveweights.control.routes import ROUTES, answer
+from liveweights.errors import Conflict
 from liveweights.trainer.client import Server
 from liveweights.trainer.publisher import Publisher
 
@@ -32,6 +33,15 @@ def add_methods(engine_class: type, check_request: Callable[..., Any]) -> None:
     for name, operation in {**operations, "abort_weight_update": _abort, "check_weights": check}.items():
         setattr(engine_class, f"async_{name}", operation)
         setattr(engine_class, name, _blocking(operation))
+
+
+def before_save(engine: Any) -> None:
+    """A save goes straight to the schedulers, so a transaction under a pause has to be decided first."""
+    stock = engine.tokenizer_manager.liveweights.stock
+    if stock.paused:
+        if engine.loop.is_running():
+            raise Conflict("An update is open under the pause. Continue generation before you save.")
+        engine.loop.run_until_complete(stock.decide())
 
 
 def _blocking(operation: Callable[..., Any]) -> Callable[..., Any]:

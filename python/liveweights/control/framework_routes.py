@@ -3,6 +3,7 @@
 import asyncio
 
 from liveweights import ops
+from liveweights.control import stock_fields
 from liveweights.control.routes import Nothing, Route
 from liveweights.control.service import Service
 from liveweights.protocol import Done, PostProcess, SlimePull
@@ -17,21 +18,23 @@ async def _get_load(service: Service, _: Nothing) -> list[dict[str, int]]:
 
 
 async def _get_weight_version(service: Service, _: Nothing) -> dict[str, str | None]:
+    await service.read_version()
     return {"weight_version": (await service.status()).version}
 
 
 async def _post_process(service: Service, request: PostProcess) -> Done:
     """slime's two calls stand around its buckets, where begin and end would."""
-    sessions = service.sessions
-    async with sessions.lock:
+    stock, client = service.stock, stock_fields.client()
+    async with stock.lock:
         # A second restore is a retry, unless buckets came between the two.
-        is_retry = sessions.current and not (sessions.buckets or sessions.current.error)
+        is_retry = stock.session and not (stock.session.buckets or stock.session.error or stock.paused)
         if request.restore_weights_before_load and not is_retry:
-            await sessions.begin("target")
-        if request.post_process_quantization:
-            if sessions.current is None:
-                await sessions.begin("target")
-            await sessions.end(adopts=False)
+            await stock.begin("target", client)
+        # Weights that go through the shadow, as under a pause, need no post-processing.
+        if request.post_process_quantization and not stock.paused:
+            if stock.session is None:
+                await stock.begin("target", client)
+            await stock.end(adopts=False)
     return Done("Success")
 
 

@@ -8,13 +8,14 @@ from typing import TypeVar
 import msgspec
 
 from liveweights import ops, protocol
+from liveweights.control import stock_fields
 from liveweights.control.coordinator import Coordinator, ServerTransaction
 from liveweights.control.follower import Follower
 from liveweights.control.metrics import Collector
 from liveweights.control.repeats import Repeats
 from liveweights.control.replicas import Link, Replicas
-from liveweights.control.sessions import Sessions
-from liveweights.errors import Kind, LiveWeightsError, UpdateRefused
+from liveweights.control.stock_calls import StockCalls
+from liveweights.errors import Conflict, Kind, LiveWeightsError, UpdateRefused
 from liveweights.protocol import Digests, Done, OfRole, Status, parse_tags
 from liveweights.settings import Settings
 from liveweights.states import Phase
@@ -32,7 +33,7 @@ class Service:
     def __init__(self, link: Link, settings: Settings) -> None:
         self.replicas = Replicas(link, settings)
         self.coordinator = Coordinator(self.replicas)
-        self.sessions = Sessions(self.coordinator)
+        self.stock = StockCalls(self.coordinator)
         self.repeats = Repeats(self._situation)
         self.follower = Follower(self.coordinator, settings)
         self._host = host_id() if link.single_host else None
@@ -54,11 +55,27 @@ class Service:
         while mode == "abort" and (await asyncio.wait([pausing], timeout=0.5))[1]:
             await self.replicas.call(ops.Evict())
         await pausing
+        await self.stock.new_pause()
 
     async def continue_generation(self, resume: Callable[[], Awaitable[None]]) -> None:
-        """Around SGLang's own `resume`."""
-        await resume()
-        await self.replicas.evict_if_damaged()
+        """Around SGLang's own `resume`, which runs in any case. Raises if the pause's update has been dropped."""
+
+        async def decide_and_resume() -> None:
+            try:
+                dropped = await self.stock.end_pause(stock_fields.client())
+            finally:
+                await resume()
+            dropped = await self.stock.end_pause(stock_fields.client()) or dropped  # A bucket may have come in between.
+            await self.replicas.evict_if_damaged()
+            if dropped:
+                raise Conflict(f"{dropped} Generation goes on.", Kind.INCOMPLETE)
+
+        await self.run(decide_and_resume())
+
+    async def read_version(self) -> None:
+        """Before a route answers with the label: a client that checks under its pause must see the one that it sent."""
+        if (session := self.stock.paused) and session.commit.version is not None:
+            await self.stock.decide()
 
     def wait_until_ready(self) -> None:
         """Blocks the thread that warms the server up, until a follower serves a version of its store."""
@@ -71,6 +88,7 @@ class Service:
         return Collector(self.coordinator.metrics, self.known_status)
 
     async def status(self) -> Status:
+        await self.stock.commit_if_complete()
         await self.replicas.state()
         return self.known_status()
 
@@ -98,8 +116,8 @@ class Service:
         if transaction is None or request.transaction not in (None, transaction.id):
             return Done("No such transaction is open.")
         await self.coordinator.drop(transaction, "It was aborted.")
-        if self.sessions.current is transaction:
-            self.sessions.current = None
+        if (session := self.stock.session) and session is transaction:
+            session.told.add(stock_fields.client())
         outcome = "had been committed" if transaction.phase is Phase.COMMITTED else "was aborted"
         return Done(f"Transaction {transaction.id} {outcome}.")
 
@@ -115,6 +133,7 @@ class Service:
         return Digests(tensors=agreed)
 
     async def read(self, op: ops.AnyOp) -> list[ops.Outcome]:
+        await self.stock.decide()
         async with self.coordinator.lock:
             return await self.replicas.call(op)
 
@@ -125,13 +144,16 @@ class Service:
     async def leave(self, name: str) -> Done:
         if name not in (await self.replicas.state()).groups:
             raise UpdateRefused(f"There is no group {name!r:.300}.", Kind.GROUP)
-        await self.read(ops.LeaveGroup(name))
+        async with self.coordinator.lock:
+            await self.replicas.call(ops.LeaveGroup(name))
         return Done(f"Left group {name!r}.")
 
     async def sleep(self, request: protocol.Sleep) -> Done:
         replicas, coordinator, why = self.replicas, self.coordinator, "Memory was released."
         release = ops.Release(uuid.uuid4().hex, parse_tags(request.tags), request.keep_weights)
-        if await self._tags(request.tags, "resident") and coordinator.current:
+        if tags := await self._tags(request.tags, "resident"):
+            await self.stock.decide()
+        if tags and coordinator.current:
             await coordinator.drop(coordinator.current, why)
         async with coordinator.lock:
             tags = await self._tags(request.tags, "resident")
@@ -155,8 +177,9 @@ class Service:
 
     @property
     def _transaction(self) -> ServerTransaction | None:
-        """The open one, or else a stock client's that has failed and has not been ended."""
-        return self.coordinator.current or self.sessions.current
+        """The open one, or else a stock client's that has failed, until a reply has said so."""
+        session = self.stock.session
+        return self.coordinator.current or (None if session and session.told else session)
 
     def _situation(self) -> object:
         """Changes whenever something has happened to the weights."""

@@ -11,9 +11,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from liveweights import ops, protocol
+from liveweights.control import stock_fields
 from liveweights.control.service import Service
 from liveweights.errors import Kind, LiveWeightsError, UpdateRefused
 from liveweights.protocol import DiskSource, Done, Role
+from liveweights.states import Framing
 
 # These differ only in how they read the same files.
 _DISK_FORMATS = ("auto", "safetensors", "pt", "fastsafetensors", "instanttensor", "runai_streamer", "npcache")
@@ -25,12 +27,13 @@ METHODS: dict[str, Callable[..., Awaitable[Any]]] = {}
 
 
 def _replaces(
-    refused: Callable[[str], Any] | None = None, *, queued: bool = False, repeatable: bool = True
+    refused: Callable[[str], Any] | None = None, *, queued: bool = False, repeatable: bool = True, whole: bool = False
 ) -> Callable[[Handler], Handler]:
     """`refused` makes stock's reply out of an error's message. Without it, the error is raised.
 
-    Calls that are `queued` run one at a time, under the lock of `Sessions`. One that is not `repeatable` runs only
-    once, though its client may time out and send it again.
+    Calls that are `queued` run one at a time, under the lock of `StockCalls`. One that is not `repeatable` runs only
+    once, though its client may time out and send it again. One that brings a `whole` model gets a
+    409 over HTTP while another client holds the transaction, where stock's routes know only 400.
     """
 
     def register(handler: Handler) -> Handler:
@@ -38,12 +41,12 @@ def _replaces(
             try:
                 return await service.run(handler(service, obj))
             except LiveWeightsError as error:
-                if refused is None:
+                if refused is None or (whole and error.kind == Kind.BUSY and stock_fields.http_call.get()):
                     raise
                 return refused(str(error))
 
         async def run_in_order(service: Service, obj: Any, request: Any) -> Any:
-            async with service.sessions.lock:
+            async with service.stock.lock:
                 if repeatable or request is None:
                     return await run(service, obj)
                 return await service.repeats.answer(obj, lambda: run(service, obj), request.is_disconnected)
@@ -70,37 +73,42 @@ def _role(selector: str) -> Role | None:
 
 
 @contextlib.asynccontextmanager
-async def _reading_bucket(service: Service) -> AsyncIterator[None]:
+async def _reading_bucket(service: Service, source: ops.Source | None = None) -> AsyncIterator[None]:
     """A bucket whose request cannot be read counts against its transaction, like any other that is refused."""
     try:
         yield
     except UpdateRefused as error:
-        await service.sessions.refuse(None, error)
+        await service.stock.refuse(source, error, stock_fields.client())
         raise
 
 
 async def _bucket(service: Service, obj: Any, source: ops.Source, **more: Any) -> tuple[bool, str]:
-    async with _reading_bucket(service):
-        role = _role(getattr(obj, "selector", "all"))
-    commit = ops.Commit(
+    async with _reading_bucket(service, source):
+        # `disable_draft_model` asks for what every update but one of the draft does anyway.
+        stock_fields.check(implemented=("selector", "abort_all_requests", "disable_draft_model"))
+        role = _role(stock_fields.read(obj, "selector", "all", str))
+        aborts = stock_fields.read(obj, "abort_all_requests", False, bool)
+    wishes = ops.Commit(
         version=obj.weight_version,
-        in_flight="abort" if getattr(obj, "abort_all_requests", False) else "drain",
+        in_flight="abort" if aborts else "drain",
         flush=obj.flush_cache,
         empty_cache=obj.torch_empty_cache,
         **more,
     )
-    await service.sessions.bucket(source, role, commit)
-    if service.sessions.current:
-        return True, "Staged until /end_weight_update."
+    if session := await service.stock.bucket(source, role, wishes, stock_fields.client()):
+        return (
+            True,
+            f"Staged until /{'end_weight_update' if session.framing is Framing.BEGIN else 'continue_generation'}.",
+        )
     labelled = "" if obj.weight_version is None else f" Weight version updated to {obj.weight_version}."
     return True, f"The weights are updated.{labelled}"
 
 
-@_replaces(lambda message: (False, message, 0), queued=True)
+@_replaces(lambda message: (False, message, 0), queued=True, whole=True)
 async def update_weights_from_disk(service: Service, obj: Any) -> tuple[bool, str, Any]:
     inherited = service.replicas.link.origin[1]
     load_format = obj.load_format or (inherited if inherited in _DISK_FORMATS else "auto")
-    async with _reading_bucket(service):
+    async with _reading_bucket(service, DiskSource(path=obj.model_path)):
         if load_format not in _DISK_FORMATS:
             raise UpdateRefused(
                 f"Unknown load_format {load_format!r:.80}; expected one of {', '.join(_DISK_FORMATS)}.", Kind.FORMAT
@@ -133,26 +141,29 @@ async def update_weights_from_tensor(service: Service, obj: Any) -> tuple[bool, 
     return await _bucket(service, obj, ops.TensorSource(payloads, obj.load_format))
 
 
-@_replaces(_failed, queued=True)
+@_replaces(_failed, queued=True, whole=True)
 async def update_weights_from_ipc(service: Service, obj: Any) -> tuple[bool, str]:
     return await _bucket(service, obj, ops.IpcSource(obj.zmq_handles))
 
 
 @_replaces(_failed, queued=True, repeatable=False)
 async def begin_weight_update(service: Service, obj: Any) -> tuple[bool, str]:
-    await service.sessions.begin(_role(obj.selector))
+    await service.stock.begin(_role(obj.selector), stock_fields.client())
     return True, "Success"
 
 
 @_replaces(_failed, queued=True, repeatable=False)
 async def end_weight_update(service: Service, obj: Any) -> tuple[bool, str]:
-    await service.sessions.end()
+    if stock_fields.read(obj, "abort", False, bool):
+        await service.stock.end_with_abort()
+        return True, "The transaction was aborted."
+    await service.stock.end(version=stock_fields.read(obj, "weight_version", None, str))
     return True, "Success"
 
 
 @_replaces(queued=True)
 async def update_weight_version(service: Service, obj: Any) -> None:
-    await service.sessions.relabel(obj.new_version)
+    await service.stock.relabel(obj.new_version)
 
 
 @_replaces(_failed)

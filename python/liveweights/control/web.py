@@ -8,12 +8,15 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from liveweights.control import gate
+from liveweights.control import gate, stock, stock_fields
 from liveweights.control.framework_routes import FRAMEWORK_ROUTES
-from liveweights.control.routes import MAX_BODY_BYTES, ROUTES, Route, answer
+from liveweights.control.routes import MAX_BODY_BYTES, ROUTES, Route, answer, failure_reply
 from liveweights.control.service import Service
+from liveweights.errors import LiveWeightsError
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -21,6 +24,11 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 def install(app: FastAPI, service: Service, as_admin: Callable[[Endpoint], Endpoint]) -> None:
     """Add all of ours to SGLang's app. `as_admin` marks an endpoint as one that needs the admin key."""
     add_routes(app, service, ROUTES | FRAMEWORK_ROUTES, as_admin)
+    for route in app.router.routes:
+        if isinstance(route, APIRoute) and route.path not in ROUTES:
+            _wrap_stock_route(route, service)
+    app.add_exception_handler(LiveWeightsError, _reply_with_failure)
+    app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=400))  # Nobody is there to read it.
     app.add_middleware(Availability, service=service)
     lifespan = app.router.lifespan_context
 
@@ -56,12 +64,50 @@ def add_routes(
             )
 
 
+def _wrap_stock_route(route: APIRoute, service: Service) -> None:
+    """The endpoint stays as it is, since SGLang finds a route's auth level there. FastAPI calls `dependant.call`."""
+    endpoint: Any = route.dependant.call
+    name = route.path.strip("/")
+
+    async def with_fields(**values: Any) -> Any:
+        await _note_call(values["request"], lambda field: hasattr(values["obj"], field))
+        if not name.startswith("update_weights_from_"):  # A refused bucket still has to be received.
+            stock_fields.check(("abort", "weight_version") if name == "end_weight_update" else ())
+        return await endpoint(**values)
+
+    async def with_version(**values: Any) -> Any:
+        await service.read_version()
+        return await endpoint(**values)
+
+    if name in (*stock.METHODS, "weights_checker", "pause_generation", "continue_generation"):
+        route.dependant.call = with_fields
+    elif name in ("model_info", "get_model_info"):
+        route.dependant.call = with_version
+
+
+async def _note_call(request: Request, is_known: Callable[[str], bool]) -> None:
+    """FastAPI has parsed the body by now, and keeps the result."""
+    body = await request.json() if await request.body() else {}
+    extra = {field: value for field, value in body.items() if not is_known(field)} if isinstance(body, dict) else {}
+    stock_fields.http_call.set(stock_fields.HttpCall(_client(request), extra))
+
+
+def _client(request: Request) -> str:
+    return f"{request.headers.get('user-agent', '')!r:.80} at {request.client and request.client.host}"
+
+
+def _reply_with_failure(request: Request, error: Exception) -> Response:
+    assert isinstance(error, LiveWeightsError)
+    return Response(failure_reply(error), error.status_code, media_type="application/json")
+
+
 def _endpoint(service: Service, route: Route) -> Endpoint:
     async def endpoint(request: Request) -> Response:
         body = b""
         async for chunk in request.stream():
             if len(body := body + chunk) > MAX_BODY_BYTES:
                 break
+        stock_fields.http_call.set(stock_fields.HttpCall(_client(request), {}))
         status_code, content = await answer(service, route, body or msgspec.json.encode(dict(request.query_params)))
         return Response(content, status_code, media_type="application/json")
 

@@ -48,6 +48,10 @@ class Intake:
         if self._unfinished:
             raise UpdateRefused(f"The update ended in the middle of {some(self._unfinished)}.", Kind.INCOMPLETE)
 
+    def forget_ties(self) -> None:
+        """Tied tensors that come from now on are not compared with those that came before."""
+        self._tied_digests.clear()
+
     def cast(self, piece: Piece) -> Piece:
         spec = self.manifest.specs.get(piece.name)
         return piece if not spec or spec.dtype == piece.data.dtype else piece._replace(data=piece.data.to(spec.dtype))

@@ -27,6 +27,7 @@ class Batches:
         unpaired: dict[str, torch.Tensor],
     ) -> None:
         self.unpaired = unpaired
+        self.digests: dict[str, int] = {}
         self._manifest = manifest
         self._load = load
         self._open: dict[str, torch.Tensor] = {}
@@ -41,7 +42,7 @@ class Batches:
         if stop < piece.spec.numel:
             return
         tensor = self._open.pop(name)
-        require_finite([Job.reading(Piece.whole(name, tensor))])
+        (self.digests[name],) = require_finite([Job.reading(Piece.whole(name, tensor))])
         if partner := self._partner(name):
             if partner not in self.unpaired:
                 self.unpaired[name] = tensor

@@ -14,9 +14,11 @@ from liveweights import ops
 from liveweights.errors import Conflict, Kind, LiveWeightsError, UpdateRefused
 from liveweights.ops import Outcome
 from liveweights.protocol import KV_CACHE, Failure, Receipt, Role, State
-from liveweights.states import Framing, Writing
+from liveweights.states import Framing, Staged, Writing
 from liveweights.transport.groups import form_own
 from liveweights.worker.collaborators import Generation, Runners
+from liveweights.worker.paused import PausedTransaction
+from liveweights.worker.plan import Share
 from liveweights.worker.rank import Rank
 from liveweights.worker.served import digest_of
 from liveweights.worker.sources import Sources
@@ -83,7 +85,7 @@ class WeightManager:
                 outcome.failure = outcome.failure or Failure(
                     message=str(error), kind=error.kind, status_code=error.status_code
                 )
-        outcome.state = State.merge(self.tasks.gather(self.rank.state(self.sources.groups.names)))
+        outcome.state = self._state()
         self.unavailable = outcome.state.why_unavailable() is not None
         reply(outcome)
 
@@ -97,11 +99,11 @@ class WeightManager:
         self.runners.require_updatable()
         served = self.rank.model(op.role)
         if op.base is not None:
-            if served.contents.digest is None:
+            if None in self.tasks.gather(served.contents.digest):
                 served.combine(await self.tasks.later(served.read_each))
             if served.contents.digest != op.base:
                 raise Conflict(f"The delta's base is {op.base}, but {served.contents.digest} is served.", Kind.BASE)
-        self.rank.begin(op)
+        self.tasks.now(lambda: self.rank.begin(op))
         if op.writing.holds_generation:
             self._hold()
             if op.framing is Framing.BEGIN:  # The sender may write to serving memory itself, from now on.
@@ -109,10 +111,22 @@ class WeightManager:
 
     async def _stage(self, op: ops.Stage, outcome: Outcome) -> None:
         transaction, source = self._transaction, op.source
-        if transaction.writing is Writing.SHADOW and isinstance(source, ops.TensorSource) and source.is_custom:
+        is_custom = isinstance(source, ops.TensorSource) and source.load_format in self.sources.custom_loaders
+        if is_custom and transaction.writing is Writing.SHADOW:
             self._hold()
-        transaction.source = str(source.__struct_config__.tag)
-        await self._on_helper(lambda: self.sources.stage(source, transaction))
+        transaction.expect(source)
+
+        def stage() -> ops.Gaps:
+            self.sources.stage(source, transaction)
+            return transaction.gaps()
+
+        outcome.gaps = ops.Gaps.worst(await self._on_helper(stage))
+
+    async def _refused(self, op: ops.Refused, outcome: Outcome) -> None:
+        transaction = self._transaction
+        assert isinstance(transaction, PausedTransaction)
+        transaction.refused(op)
+        outcome.gaps = ops.Gaps.worst(self.tasks.gather(transaction.gaps()))
 
     async def _discard(self, op: ops.Discard, outcome: Outcome) -> None:
         await self.tasks.later(lambda: self.sources.discard(op.source, "The server refused the update."))
@@ -122,11 +136,13 @@ class WeightManager:
         if transaction.source is None:
             self._hold()
             self.tasks.now(lambda: self.rank.adopt_live_writes(transaction, whole=op.adopts))
-        vote = transaction.vote
-        shares = self.tasks.now(vote) if transaction.vote_is_quick else await self._on_helper(vote)
-        transaction.digest, expected = digest_of(shares), transaction.senders_digest
-        if expected and transaction.digest not in (expected, None):
-            raise UpdateRefused(f"The staged digest is {transaction.digest}, not the sender's {expected}.", Kind.DIGEST)
+        # Each rank has read its source for itself, and may have found other deltas or another version there.
+        quick, promised = zip(*self.tasks.gather((transaction.vote_is_quick, transaction.senders_digest)), strict=True)
+        shares = self.tasks.now(transaction.vote) if all(quick) else await self._on_helper(transaction.vote)
+        transaction.digest = _digest(transaction, shares)
+        if transaction.digest and (others := set(promised) - {transaction.digest, None}):
+            message = f"The staged digest is {transaction.digest}, not the sender's {min(others)}."
+            raise UpdateRefused(message, Kind.DIGEST)
         outcome.receipt = transaction.receipt()
 
     async def _commit(self, op: ops.Commit, outcome: Outcome) -> None:
@@ -137,10 +153,9 @@ class WeightManager:
         # Should this fail half way, no step may run before the abort that marks the damage.
         self.writing = True
         shares = self.tasks.now(transaction.commit)
-        self.rank.committed(transaction, op.version, transaction.digest or digest_of(shares))
+        self.rank.committed(transaction, op.version, transaction.digest or _digest(transaction, shares))
         self._switched(served.role, op)
         now = time.perf_counter()
-        self.generation.observe(transaction.source or "live", now - transaction.opened)
         outcome.receipt = msgspec.structs.replace(
             receipt,
             version=served.contents.version,
@@ -148,6 +163,7 @@ class WeightManager:
             pause_seconds=now - held_since,
         )
         self.writing = False
+        self.generation.observe(transaction.source or "live", now - transaction.opened)
 
     async def _cancel(self, op: ops.Cancel, outcome: Outcome) -> None:
         if self.rank.transaction:
@@ -155,8 +171,9 @@ class WeightManager:
 
     async def _abort(self, op: ops.Abort, outcome: Outcome) -> None:
         if self._helper is _Helper.IDLE:
+            was_written = await self._was_written_directly()
             self.writing = False
-            self.tasks.now(self.rank.abort)
+            self.tasks.now(lambda: self.rank.abort(was_written))
         else:  # A thread cannot be stopped, and this one may still write. `_on_helper` aborts once it has ended.
             self._helper = _Helper.ABANDONED
             self._transaction.cancelled.set()
@@ -239,6 +256,26 @@ class WeightManager:
     async def _leave_group(self, op: ops.LeaveGroup, outcome: Outcome) -> None:
         await self.tasks.later(lambda: self.sources.groups.leave(op.name))
 
+    async def _was_written_directly(self) -> bool:
+        """After a stock begin a sender may write to serving memory itself, as by RDMA, and only reading it can tell."""
+        transaction = self.rank.transaction
+        if transaction is None or transaction.framing is not Framing.BEGIN:
+            return False
+        served, state = transaction.served, transaction.staging.state
+        if not all(self.tasks.gather(served.condition == "ready" and state in (Staged.NOTHING, Staged.IN_SHADOW))):
+            return False
+        try:
+            if all(self.tasks.gather(transaction.fingerprint is not None)):
+                return not all(self.tasks.now(transaction.restore_packing))
+            return digest_of(await self.tasks.later(served.read)) != transaction.before.digest
+        except LiveWeightsError:  # It is in the log. Weights that cannot be shown to be sound are not served.
+            return True
+
+    def _state(self) -> State:
+        return State.merge(
+            self.tasks.gather(self.rank.state(self.sources.groups.names, [*self.sources.custom_loaders]))
+        )
+
     async def _on_helper(self, work: Callable[[], T]) -> list[T]:
         self._helper = _Helper.AT_WORK
         try:
@@ -270,7 +307,7 @@ class WeightManager:
         self._save(lambda: self.runners.save_remote(params))
 
     def _save(self, save: Callable[[], None]) -> None:
-        state = State.merge(self.tasks.gather(self.rank.state([])))
+        state = self._state()
         if state.weights != "ready" or self.writing:
             raise Conflict(f"The weights cannot be saved now. {state.why_unavailable() or 'They are being written.'}")
         self.tasks.now(save)
@@ -285,10 +322,19 @@ class WeightManager:
     release_memory_occupation = resume_memory_occupation = _bypassed
 
 
+def _digest(transaction: Transaction, shares: list[Share | None]) -> str | None:
+    digest = digest_of(shares)
+    if digest is None and None not in shares and not transaction.partial:
+        message = "The ranks got different values for tensors that all of them hold. Do their hosts see the same files?"
+        raise UpdateRefused(message, Kind.DIGEST)
+    return digest
+
+
 _HANDLERS: dict[type, Callable[[WeightManager, Any, Outcome], Awaitable[None]]] = {
     ops.Begin: WeightManager._begin,
     ops.Stage: WeightManager._stage,
     ops.Discard: WeightManager._discard,
+    ops.Refused: WeightManager._refused,
     ops.Vote: WeightManager._vote,
     ops.Commit: WeightManager._commit,
     ops.Cancel: WeightManager._cancel,

@@ -16,7 +16,8 @@ from torch import UntypedStorage
 from liveweights import ops
 from liveweights.errors import Conflict, Kind, UpdateRefused
 from liveweights.protocol import CUDA_GRAPH, SHOWN, TAGS, WEIGHTS, ModelStatus, Role, State, how_to_resume, worst
-from liveweights.states import Staged, Writing
+from liveweights.states import Framing, Staged, Writing
+from liveweights.worker.paused import PausedTransaction
 from liveweights.worker.served import EVERYTHING, Contents, Served
 from liveweights.worker.shadow import Shadow
 from liveweights.worker.sleep import Saver, stash_for_release
@@ -66,7 +67,16 @@ class Rank:
         return self.served[role]
 
     def begin(self, begin: ops.Begin) -> None:
-        self.transaction = Transaction(begin, self.model(begin.role), self.shadow, self.between_steps)
+        served = self.model(begin.role)
+        parts = begin, served, self.shadow, self.between_steps
+        if begin.framing is Framing.PAUSE:
+            self.shadow.cover(served.survey.storages)  # Now, while the first bucket can still go in place instead.
+            self.transaction = PausedTransaction(*parts, keeps_rollback=self._undo is not None)
+        else:
+            self.transaction = Transaction(*parts)
+        is_known = served.contents.digest is not None and served.survey.method != "in_place"
+        if begin.framing is Framing.BEGIN and served.condition == "ready" and not is_known:
+            self.transaction.fingerprint = served.fingerprint()
 
     def adopt_live_writes(self, transaction: Transaction, whole: bool) -> None:
         """For a transaction without buckets: the sender wrote to serving memory by its own means, such as RDMA."""
@@ -79,12 +89,13 @@ class Rank:
         """Record a commit that has succeeded on every rank."""
         served, old, written = transaction.served, transaction.served.contents, transaction.written
         manifest, is_unframed = served.survey.manifest, transaction.writing is Writing.UNFRAMED
-        # The first unframed bucket starts a count of the tensors that are still to come, and the last ends it.
-        stale = ((old.not_rewritten or served.needed) if is_unframed else old.not_rewritten) - written
+        # Buckets without a begin start a count of the tensors that are still to come, and the last of those ends it.
+        counts = is_unframed or transaction.framing is Framing.PAUSE
+        stale = ((old.not_rewritten or served.needed) if counts else old.not_rewritten) - written
         served.contents = Contents(
             version=old.version if version is None else version,
             digest=digest,
-            dummy=old.dummy and bool(stale if is_unframed else served.needed - written),
+            dummy=old.dummy and bool(stale if counts else served.needed - written),
             not_rewritten=stale if written else old.not_rewritten,
         )
         # With LIVEWEIGHTS_STRICT=0 the manifest cannot say when a model is whole, so any transaction counts as one.
@@ -97,7 +108,8 @@ class Rank:
         transaction.close()
         self.transaction = None
 
-    def abort(self) -> None:
+    def abort(self, was_written: bool = False) -> None:
+        """`was_written` says that serving memory has changed behind the transaction's back."""
         transaction, self.transaction = self.transaction, None
         if transaction is None:
             return
@@ -105,9 +117,9 @@ class Rank:
         try:
             transaction.staging.abort()
         finally:
-            if transaction.staging.state is not Staged.NOTHING:
+            if was_written or transaction.staging.state is not Staged.NOTHING:
                 self._undo = None
-            if transaction.staging.state is Staged.TORN:
+            if was_written or transaction.staging.state is Staged.TORN:
                 transaction.served.lose("damaged")
 
     @property
@@ -167,7 +179,7 @@ class Rank:
         if WEIGHTS in tags:
             self._stash = None
 
-    def state(self, groups: list[str]) -> State:
+    def state(self, groups: list[str], custom_loaders: list[str]) -> State:
         models = self.served.values()
         unwritten = [f"{'draft.' * (each.role == 'draft')}{name}" for each in models for name in each.unwritten]
         return State(
@@ -180,6 +192,7 @@ class Rank:
             unwritten=heapq.nsmallest(SHOWN, unwritten),
             unwritten_count=len(unwritten),
             groups=groups,
+            custom_loaders=custom_loaders,
         )
 
     def _status(self, served: Served) -> ModelStatus:

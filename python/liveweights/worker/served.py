@@ -9,10 +9,10 @@ import torch
 
 from liveweights.core.digest import total
 from liveweights.errors import Kind, UpdateRefused
-from liveweights.protocol import Condition, Digests, Method, Role
-from liveweights.worker.model import Model
-from liveweights.worker.plan import Share
-from liveweights.worker.survey import Survey
+from liveweights.protocol import Condition, Digests, Method, Role, worst
+from liveweights.worker.model import Addresses, Model, storages_of
+from liveweights.worker.plan import Share, Span
+from liveweights.worker.survey import Survey, fingerprints
 
 # They are answered as JSON, at about 20 bytes each.
 MAX_VALUES = 1 << 26
@@ -47,6 +47,10 @@ class Served:
     unwritten: set[str] = field(default_factory=set)
     unpaired: dict[str, torch.Tensor] = field(default_factory=dict)
     """Tensors of unframed buckets that the loader takes only together with another, which has not come yet."""
+    unpacked: Addresses | None = None
+    """Set from the undoing of post-processing until it has run again, so that it never runs twice in a row."""
+    _can_unpack: bool | None = None
+    """Whether the model's `unpack` changes anything. Most quantization methods have none."""
 
     @functools.cached_property
     def needed(self) -> frozenset[str]:
@@ -72,6 +76,44 @@ class Served:
 
     def forget_digest(self) -> None:
         self.contents = replace(self.contents, digest=None)
+
+    def unpack(self) -> None:
+        """Make the weights fit for the loader again, as far as the model can."""
+        self.unpacked = Addresses(self.model.modules)
+        self.model.unpack()
+
+    def pack(self) -> None:
+        """Post-process what was loaded, and keep the addresses that CUDA graphs read."""
+        addresses, self.unpacked = self.unpacked, None
+        self.model.pack()
+        if addresses:
+            addresses.move_back()
+
+    def unpack_to_rewrite(self, names: set[str]) -> None:
+        """Before an unframed bucket with these tensors. If the model holds any of them repacked, it stops being served.
+
+        Post-processing takes all tensors at once. So it runs, and the model is served again, when all have come.
+        """
+        survey = self.survey
+        if self.unpacked or survey.method != "in_place" or not (names & self.needed) - survey.plan.blocks.keys():
+            return
+        if survey.repacks or self._can_unpack:
+            self.unpack()
+        elif self._can_unpack is None:
+            before = self.fingerprint()
+            self.unpack()
+            self._can_unpack = self.fingerprint() != before
+        if survey.repacks or self._can_unpack:
+            self.unwritten |= self.needed - survey.plan.blocks.keys()
+            self.condition = worst([self.condition, "unwritten"])
+        else:
+            self.unpacked = None
+
+    def fingerprint(self) -> object:
+        """Stands for the layout and the bytes of this rank's parameters, also where they have no digest."""
+        parameters = [parameter for module in self.model.modules for parameter in module.parameters()]
+        layouts = [(each.shape, each.stride(), each.dtype) for each in parameters]
+        return layouts, fingerprints(list(map(Span.whole, storages_of(parameters))))
 
     def read(self) -> Share | None:
         """This rank's share of the digest of what is in serving memory."""

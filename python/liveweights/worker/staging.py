@@ -13,7 +13,6 @@ from liveweights.protocol import Method
 from liveweights.states import Staged, advance
 from liveweights.worker.intake import require_finite
 from liveweights.worker.loading import Batches
-from liveweights.worker.model import Addresses
 from liveweights.worker.plan import Image, Share, Span, live
 from liveweights.worker.served import Served
 from liveweights.worker.shadow import Shadow
@@ -43,6 +42,10 @@ class Staging(abc.ABC):
 
     def patch(self, patch: Patch) -> None:
         raise UpdateRefused(f"{patch.name}: a delta needs a copy plan, and staging is by {self.method}.", Kind.BASE)
+
+    def checksum(self, name: str) -> object:
+        """Stands for the values that were last written under this name."""
+        return self.shares.get(name)
 
     def flush(self) -> None:  # noqa: B027
         """Write whatever is still waiting for a fuller batch."""
@@ -166,6 +169,9 @@ class ByLoader(Staging):
         for piece in pieces:
             self.batches.add(piece)
 
+    def checksum(self, name: str) -> object:
+        return self.batches.digests.get(name)
+
     def flush(self) -> None:
         self.batches.flush()
 
@@ -203,10 +209,9 @@ class InPlace(ByLoader):
     method = "in_place"
 
     def __init__(self, served: Served, shadow: Shadow, between_steps: BetweenSteps, *, unframed: bool = False) -> None:
-        """An `unframed` bucket is one of many, so the loader runs without post-processing, as stock runs it."""
+        """An `unframed` bucket is one of many, so post-processing is not this object's to undo or to run."""
         super().__init__(served, shadow, between_steps)
         self._repacks = not unframed and served.survey.method == "in_place"
-        self._unpacked: Addresses | None = None
         if unframed:
             self.batches.unpaired = served.unpaired
 
@@ -230,28 +235,19 @@ class InPlace(ByLoader):
         self.between_steps(lambda: write(self.served.model.modules[0]))
 
     def unpack(self) -> None:
-        if self._repacks and not self._unpacked:
-            self._unpacked = Addresses(self.served.model.modules)
-            self._repack(self.served.model.unpack)
-
-    def abort(self) -> None:
-        self._pack()
+        if self._repacks and not self.served.unpacked:
+            self._repack(self.served.unpack)
 
     def finish(self) -> Share | None:
         self.batches.finish()
-        self._pack()
+        if self.served.unpacked:
+            self._repack(self.served.pack)
         return self._total(self.plan.read) if self.served.readable else None
 
     def _load(self, tensors: NamedTensors) -> None:
         self.unpack()
         self._enter(Staged.TORN)
         self.between_steps(lambda: self.served.model.load(tensors))
-
-    def _pack(self) -> None:
-        addresses, self._unpacked = self._unpacked, None
-        if addresses:
-            self._repack(self.served.model.pack)
-            self._repack(addresses.move_back)
 
     def _repack(self, step: Callable[[], None]) -> None:
         before = self.state

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+import msgspec
 import psutil
 import torch
 
@@ -53,6 +54,10 @@ def start_rank(
     `traceable` says that the loaders may be tried out, and `holds_addresses` that compiled code reads the weights at
     fixed addresses. `device_memory` gives the free and the total bytes of an accelerator.
     """
+    # Each rank has read its own environment and its own view of the checkpoint, and all must take the same branches.
+    settings = msgspec.structs.replace(tasks.gather(settings)[0], stash_folder=settings.stash_folder)
+    models = {role: _agreed(loaded, tasks) for role, loaded in models.items()}
+    traceable = all(tasks.gather(traceable))
     device, target = tasks.device, models["target"].model
     nbytes = sum(s.nbytes() for s in all_storages([m for each in models.values() for m in each.model.modules]))
     host_has_room = all(tasks.gather(psutil.virtual_memory().available > nbytes * ranks_on_host))
@@ -86,6 +91,13 @@ def start_rank(
         between_steps=tasks.between_steps,
         stash_folder=settings.stash_folder,
     )
+
+
+def _agreed(loaded: LoadedModel, tasks: Tasks) -> LoadedModel:
+    """With the manifest of the first rank that found one."""
+    views = tasks.gather((loaded.manifest, loaded.likely_unused))
+    manifest, likely_unused = next((view for view in views if view[0].specs), views[0])
+    return replace(loaded, manifest=manifest, likely_unused=likely_unused)
 
 
 def _method(found: Survey, settings: Settings, shadow_on_device: bool) -> Method:

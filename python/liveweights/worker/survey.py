@@ -36,6 +36,8 @@ class Survey:
     method: Method
     storages: Sequence[UntypedStorage]
     """What an update can change."""
+    repacks: bool = False
+    """Whether post-processing was seen to change what the loader had written."""
 
     @classmethod
     def blind(cls, manifest: Manifest) -> "Survey":
@@ -112,15 +114,18 @@ def _prove(
 ) -> Survey:
     gaps = [gap for storage in storages for gap in plan.gaps(storage)]
     sent: dict[str, int] = {}
-    before = after = _fingerprints(gaps)
+    before = after = fingerprints(gaps)
+    repacks = False
     try:
         model.load(_noise(manifest.specs, sent, storages[0].device))
-        after, loaded = _fingerprints(gaps), _fingerprints(list(map(Span.whole, storages)))
+        after, loaded = fingerprints(gaps), fingerprints(list(map(Span.whole, storages)))
+        loader_moves = moved()
         model.pack()
-        repacks = moved() or loaded != _fingerprints(list(map(Span.whole, storages)))
+        repacks = moved() > loader_moves or loaded != fingerprints(list(map(Span.whole, storages)))
+        needs_live_memory = repacks or loader_moves
     except Exception:  # The loader knows its own checkpoints; it may still take them in place.
         logger.warning("The loader failed on random values, so updates are written in place.", exc_info=True)
-        repacks = True
+        needs_live_memory = True
     derived = [gap.storage for gap, old, new in zip(gaps, before, after, strict=True) if old != new]
 
     names = list(plan.blocks)
@@ -130,13 +135,13 @@ def _prove(
         share if all(block.storage in held for block in plan.blocks[name]) else Share(skew=1)
         for name, share in zip(names, plan.read(names), strict=True)
     ]
-    ranks = gather((mine, repacks, bool(derived)))
+    ranks = gather((mine, needs_live_memory, bool(derived)))
     read = map(Share.sum, zip(*(shares for shares, _, _ in ranks), strict=True))
     proved = {
         name: plan.blocks[name] for name, share in zip(names, read, strict=True) if share == Share(sent.get(name, -1))
     }
     method: Method = "plan"
-    if any(repacks for _, repacks, _ in ranks):
+    if any(in_place for _, in_place, _ in ranks):
         method = "in_place"
     elif any(derives for _, _, derives in ranks) or len(proved) < len(manifest.specs):
         method = "loader"
@@ -149,6 +154,7 @@ def _prove(
         plan=Plan(manifest.specs, proved),
         method=method,
         storages=[storage for storage in storages if storage in changing],
+        repacks=any(gather(repacks)),
     )
 
 
@@ -168,6 +174,7 @@ def _noise(specs: Mapping[str, Spec], sent: dict[str, int], device: torch.device
         yield name, tensor
 
 
-def _fingerprints(spans: list[Span]) -> list[int]:
+def fingerprints(spans: list[Span]) -> list[int]:
+    """A hash of the bytes of each."""
     jobs = [Job("", torch.uint8, Region.dense(0, span.stop - span.start), span.storage, span.start) for span in spans]
     return [result.digest for result in scan(jobs)]

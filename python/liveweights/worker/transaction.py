@@ -29,7 +29,7 @@ class Transaction:
 
     def __init__(self, begin: ops.Begin, served: Served, shadow: Shadow, between_steps: BetweenSteps) -> None:
         self.id, self.framing, self.writing, self.partial = begin.id, begin.framing, begin.writing, begin.partial
-        self.served = served
+        self.served, self.before = served, served.contents
         manifest = served.survey.manifest
         self.intake = Intake(manifest if begin.aliases else manifest.without_aliases)
         self.staging: Staging
@@ -47,7 +47,10 @@ class Transaction:
         self.senders_digest: str | None = None
         self.digest: str | None = None
         """Of the whole model as it will be served. Known once all ranks have voted."""
+        self.fingerprint: object = None
+        """Of the live weights at a stock begin, where no digest says what they were."""
         self._at_commit: list[Callable[[], None]] = []
+        self._uses_loader = False
         self._confirm: Callable[[], None] = lambda: None
 
     @property
@@ -60,9 +63,16 @@ class Transaction:
         is_whole = not (self.partial or self.intake.patches or self.intake.manifest.optional)
         return self.writing is Writing.UNFRAMED or (is_whole and self.staging.method == "plan")
 
+    def expect(self, source: ops.Source) -> None:
+        """Before each source is opened."""
+        self.source = str(source.__struct_config__.tag)
+
+    def gaps(self) -> ops.Gaps:
+        return ops.Gaps(missing=len(self.served.needed) - len(self.served.needed & self.written))
+
     def stage(self, feed: Feed) -> None:
         """Check and write all that a transport yields."""
-        self._confirm = feed.confirm
+        self._confirm, self._uses_loader = feed.confirm, True
         try:
             self._stage(feed)
         finally:
@@ -145,6 +155,8 @@ class Transaction:
             return None
         waiting = set(self.served.unpaired)
         self._confirm()
+        if self.writing is Writing.UNFRAMED and self._uses_loader:
+            self.served.unpack_to_rewrite(self.written)
         for write in self._at_commit:
             write()
         self._confirm()
@@ -152,7 +164,19 @@ class Transaction:
             return self.staging.finish()
         self.staging.flush()
         self.written = (self.written | waiting) - self.served.unpaired.keys()
+        if self.served.unpacked and self.served.unwritten <= self.written:
+            self.served.pack()
         return None
+
+    def restore_packing(self) -> bool:
+        """At an abort after a stock begin. Returns whether the parameters are as `fingerprint` had them then."""
+        served = self.served
+        if served.fingerprint() == self.fingerprint:
+            served.unpacked = None  # There was nothing to undo, and post-processing must not run a second time.
+            return True
+        if served.unpacked:
+            served.pack()
+        return served.fingerprint() == self.fingerprint
 
     def close(self) -> None:
         """Let go of the sender's memory now. The deferred writes refer to this object, and so would outlive it."""
@@ -177,7 +201,7 @@ class Transaction:
         if not pieces:
             return
         # The shadow is checked as it is written. In serving memory that would be too late.
-        if self.writing is not Writing.SHADOW:
+        if self.defers or self.writing is not Writing.SHADOW:
             require_finite([Job.reading(self.intake.cast(piece)) for piece in pieces])
         self._write(lambda: self.staging.write([self.intake.cast(piece) for piece in pieces]))
 
