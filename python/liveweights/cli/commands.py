@@ -54,12 +54,12 @@ def push(
 
     with _publisher(url, api_key) as publisher:
         publisher.status()
-        tensors = Checkpoint(checkpoint).tensors
+        files = Checkpoint(checkpoint)
         with Progress(BarColumn(), DownloadColumn(), TransferSpeedColumn(), transient=True) as bar:
-            task = bar.add_task("", total=sum(tensor.nbytes for tensor in tensors.values()))
+            task = bar.add_task("", total=sum(tensor.nbytes for tensor in files.tensors.values()))
             label = version or Path(os.path.abspath(checkpoint)).name
             receipt = publisher.publish(
-                tensors, label, partial, role, in_flight, progress=lambda size: bar.advance(task, size)
+                files, label, partial, role, in_flight, progress=lambda size: bar.advance(task, size)
             )
     _report(receipt)
 

@@ -55,10 +55,10 @@ class HostCopy(Mapping[str, torch.Tensor]):
         before, memory = self.digest(name), self._tensors.pop(name)
         del self._digests[name]
         blob, gain = delta.encode_and_hash(name, memory, tensor.detach().to("cpu", spec.dtype).contiguous())
-        if blob is not None:
-            self._digests[name] = (before + gain) % MODULUS
         self._tensors[name] = memory
-        return blob
+        # If a bit has flipped here since `before` was taken, the delta would carry that error to whoever applies it.
+        # The receiver could not tell, since the digest is linear. So the new values are hashed, and the sums compared.
+        return blob if self.digest(name) == (before + gain) % MODULUS else None
 
     def adopt(self, tensors: NamedTensors) -> None:
         """Take over tensors that another `HostCopy` made, without copying them again."""

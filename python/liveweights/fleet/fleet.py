@@ -22,7 +22,7 @@ from liveweights.fleet.router import Router
 from liveweights.fleet.slot import Slot, SlotConfig
 from liveweights.fleet.supervisor import Supervisor
 from liveweights.protocol import KV_CACHE, WEIGHTS, Done, InFlight, Receipt, parse_tags
-from liveweights.trainer.client import Server, on_each
+from liveweights.trainer.client import Quorum, Server
 from liveweights.trainer.publisher import Publisher, Transport
 
 MAX_SIZE = 4096
@@ -98,8 +98,9 @@ class Fleet(Publisher):
             leaving = members.resize(size)
         # Releasing the KV cache waits for the running requests of every client, and turns new ones away.
         servers = [member.server for slot in leaving if (member := slot.member).state in RUNNING]
+        quorum = Quorum(servers=servers + self.servers, needed=0, timeout=self.timeout, patience=self.patience)
         try:
-            on_each(servers, lambda server: server.call("/release_memory_occupation", {"tags": [KV_CACHE]}, Done))
+            quorum.ask(servers, "/release_memory_occupation", {"tags": [KV_CACHE]}, Done)
         finally:
             Slot.stop(leaving)
 

@@ -13,7 +13,7 @@ from liveweights.fleet.members import Members
 from liveweights.protocol import Abort, Done, PublishOptions, Pull, Receipt, Status
 from liveweights.trainer.catchup import catch_up
 from liveweights.trainer.channels import Channels, Transport
-from liveweights.trainer.client import Quorum, Server, poll
+from liveweights.trainer.client import Quorum, Server, frozen, poll
 from liveweights.trainer.publisher import Publisher
 from liveweights.trainer.sender import Publication
 
@@ -99,7 +99,13 @@ class Supervisor:
 
     def _bring_up_to_date(self) -> None:
         """One try for each member that is not current. Only those that answer are worth taking the lock for."""
-        if not (answering := _statuses(self._members.that_are(*NOT_CURRENT))):
+        statuses = _statuses(self._members.that_are(*NOT_CURRENT))
+        # A server whose scheduler froze still gives a status, in which the update that it missed stays open.
+        suspects = (member.server for member, status in statuses.items() if status.transaction)
+        stuck = frozen(suspects, min(_STATUS_SECONDS, self._publisher.patience))
+        for member in statuses:
+            member.error = str(stuck[member.server]) if member.server in stuck else member.error
+        if not (answering := [member for member in statuses if member.server not in stuck]):
             return
         with self._publisher.exclusive():
             before = _statuses([member for member in answering if member.state is not MemberState.CURRENT])
@@ -161,6 +167,8 @@ class Supervisor:
         return not quorum.failed
 
     def _quorum(self, servers: list[Server]) -> Quorum:
+        """With the servers in service too: their updates wait for the lock, so `patience` applies."""
+        servers = list(dict.fromkeys([*servers, *self._publisher.servers]))
         return Quorum(servers=servers, needed=0, timeout=self._publisher.timeout, patience=self._publisher.patience)
 
 

@@ -36,6 +36,12 @@ def verify(sender: Sender, quorum: Quorum, role: Role, specs: Specs, stream: Ten
         for part, values in manifest.split(name, tensor)
     ]
     served = {server: answer.tensors for server, answer in reading.result().items()}
+    if not ours:
+        raise UpdateRefused(
+            "Nothing was compared: none of the tensors given is one that the model serves. "
+            "A generator is empty once `publish` has read it.",
+            Kind.INCOMPLETE,
+        )
     quorum.require()
     for server, theirs in served.items():
         if unreadable := [name for name, part, _ in ours if part not in theirs]:

@@ -29,7 +29,7 @@ class Goal:
 
 
 def catch_up(channels: Channels, quorum: Quorum, behind: Targets, goal: Goal, options: PublishOptions) -> Delivery:
-    """Bring each server to the goal. Those that do not reach it have failed in the quorum.
+    """Bring each server to the goal. Those that do not reach it are added to `quorum.failed`.
 
     If `options` names a transaction, the servers join it with whole weights, and its `Decision` commits. Otherwise
     each server commits if what it staged has the goal's digest, whatever the others do.
@@ -49,7 +49,7 @@ def catch_up(channels: Channels, quorum: Quorum, behind: Targets, goal: Goal, op
         return Delivery()
     items = whole(goal.tensors, goal.manifest)
     if options.transaction:
-        return channels.send(quorum, behind, options, items)
+        return channels.send(quorum, behind, options, items, lambda: goal.digest)
     quorum.needed = 0
     options = msgspec.structs.replace(
         options, version=goal.label, partial=goal.partial, commit=False, transaction=uuid.uuid4().hex, canaries=0

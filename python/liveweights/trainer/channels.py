@@ -55,28 +55,26 @@ class Channels:
         items: Iterable[Outgoing | Patch],
         digest: Callable[[], str | None] = lambda: None,
     ) -> Delivery:
-        """Stream `items`, and then the `digest` that they must add up to. Servers that refuse fail in the quorum.
+        """Stream `items`, and then the `digest` that they must add up to. Refusals go into `quorum.failed`.
 
-        An error on the trainer's side is raised, once the servers have dropped the update.
+        An error on the trainer's side is raised, once the servers have dropped the update. Ctrl-C is raised at once.
         """
         votes = Votes(quorum, targets, options)
         try:
-            with contextlib.ExitStack() as stack:
-                sinks = [stack.enter_context(opening) for opening in self._open(targets, votes)]
-                started, packer = time.perf_counter(), Packer(_Tee(sinks))
-                try:
-                    for item in items:
-                        if votes.is_lost:
-                            packer.give_up("Another server has failed.")
-                            break
-                        packer.add(item)
-                    else:
-                        packer.finish(digest())
-                except BaseException as error:
-                    packer.give_up(repr(error))
-                    raise
-        finally:
+            try:
+                with contextlib.ExitStack() as stack:
+                    sinks = [stack.enter_context(opening) for opening in self._open(targets, votes)]
+                    started = time.perf_counter()
+                    _pack(Packer(_Tee(sinks)), items, digest, votes)
+            except Exception:
+                votes.collect()
+                raise
             answers = votes.collect()
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                self._broadcast.drop()  # It may be in the middle of a collective.
+                votes.abandon()
+            raise
         seconds, receipts = time.perf_counter() - started, quorum.successes(answers)
         # A broken stream does not say which server broke it. It was the one that now gives no status.
         retryable = quorum.statuses(s for s in targets if s not in receipts and quorum.failed[s].kind in RETRYABLE)
@@ -111,6 +109,18 @@ class Channels:
 def whole(tensors: NamedTensors, manifest: Manifest | None = None) -> Iterator[Outgoing]:
     """The tensors as items of a stream. With a manifest, each is cast to its served dtype on the way."""
     return (Outgoing(name, tensor, ((manifest and manifest.spec(name)) or tensor).dtype) for name, tensor in tensors)
+
+
+def _pack(packer: Packer, items: Iterable[Outgoing | Patch], digest: Callable[[], str | None], votes: Votes) -> None:
+    try:
+        for item in items:
+            if votes.is_lost:
+                return packer.give_up("Another server has failed.")
+            packer.add(item)
+        packer.finish(digest())
+    except Exception as error:
+        packer.give_up(repr(error))
+        raise
 
 
 class _Tee:

@@ -1,8 +1,11 @@
 """Calls to servers over HTTP: to one, and to many at once. It imports no torch."""
 
 import logging
+import math
+import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import ALL_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -10,7 +13,7 @@ import httpx
 import msgspec
 
 from liveweights.errors import Conflict, Kind, LiveWeightsError, ServerUnavailable, UpdateRefused, from_status
-from liveweights.protocol import Failure, Receipt, Status
+from liveweights.protocol import Failure, OfRole, Receipt, Status
 from liveweights.transport.threads import spawn
 
 logger = logging.getLogger(__name__)
@@ -109,6 +112,16 @@ def poll(servers: Iterable[Server], timeout: float) -> dict[Server, Status | Liv
     return on_each(servers, lambda server: server.call("/weight_status", {}, Status, timeout))
 
 
+def frozen(servers: Iterable[Server], timeout: float) -> dict[Server, LiveWeightsError]:
+    """The servers whose schedulers do not answer. A status would not show it: the HTTP process gives that alone."""
+    answers = on_each(servers, lambda server: server.call("/weight_manifest", OfRole(), msgspec.Raw, timeout))
+    return {
+        server: ServerUnavailable(f"The scheduler of {server.url} did not answer in {timeout:g} seconds.", Kind.TIMEOUT)
+        for server, answer in answers.items()
+        if isinstance(answer, LiveWeightsError) and answer.kind == Kind.TIMEOUT
+    }
+
+
 def commonest(values: Iterable[H]) -> H | None:
     """The first one wins a tie."""
     return next((value for value, _ in Counter(values).most_common(1)), None)
@@ -154,7 +167,33 @@ class Quorum:
         return self.successes(poll(servers, self.patience))
 
     def ask(self, servers: Iterable[Server], path: str, body: Any, reply: type[T]) -> dict[Server, T]:
-        return self.successes(on_each(servers, lambda server: server.call(path, body, reply)))
+        return self.successes(self.run(servers, lambda server: server.call(path, body, reply)))
+
+    def run(self, servers: Iterable[Server], work: Callable[[Server], T]) -> dict[Server, T | LiveWeightsError]:
+        """Like `on_each`, for calls that may be long. A frozen server is given up on, as `wait` says."""
+        if len(self.servers) < 2:
+            return on_each(servers, work)
+        calls = {server: spawn(attempt, work, server) for server in servers}
+        given_up = self.wait(calls)
+        return {server: given_up.get(server) or call.result() for server, call in calls.items()}
+
+    def wait(
+        self, calls: Mapping[Server, Future[Any]], seconds: float = math.inf, until: str = ALL_COMPLETED
+    ) -> dict[Server, LiveWeightsError]:
+        """Wait for calls that may be long, such as a drain or a pull, and return the servers that were given up on.
+
+        While other servers are held up, a slow one is waited for only if its scheduler answers within `patience`.
+        """
+        deadline, given_up = time.monotonic() + seconds, dict[Server, LiveWeightsError]()
+        while (left := deadline - time.monotonic()) > 0:
+            waiting = [call for server, call in calls.items() if server not in given_up]
+            done, pending = wait(waiting, min(left, self.patience / 8), until)
+            if not pending or (done and until != ALL_COMPLETED):
+                break
+            slow = {server for server, call in calls.items() if call in pending}
+            if set(self.servers).difference(slow, given_up, self.failed):
+                given_up |= {s: error for s, error in frozen(slow, self.patience).items() if not calls[s].done()}
+        return given_up
 
     def successes(self, answers: Mapping[Server, T | LiveWeightsError]) -> dict[Server, T]:
         """Move the errors to `failed`, and return the other answers."""

@@ -10,14 +10,17 @@ import msgspec
 
 from liveweights import protocol
 from liveweights.errors import Conflict, Kind, LiveWeightsError, ServerUnavailable, UpdateRefused, some
-from liveweights.protocol import Abort, Done, PublishOptions, Receipt, RingSource, Status, StreamSource
-from liveweights.trainer.client import STREAM_BROKE, Quorum, Server, Targets, commonest, on_each
+from liveweights.protocol import Abort, Done, PublishOptions, Receipt, RingSource, Role, Status, StreamSource
+from liveweights.trainer.client import STREAM_BROKE, Quorum, Server, Targets, commonest, on_each, poll
 from liveweights.transport.threads import spawn
 
 RETRYABLE = (Kind.BASE, Kind.DIGEST, *STREAM_BROKE)
 """The kinds of refusal after which a server may still take the whole weights."""
 STREAM_SECONDS = 86400.0
 """The timeout of a request that lasts as long as the stream. The stream's steps have deadlines of their own."""
+_INTERRUPT_SECONDS = 2.0
+"""After Ctrl-C, how long the servers have to hear of it."""
+_DAMAGED = "A server that was written in place answers 503 until a whole update succeeds."
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,11 @@ class Rolling:
     def __post_init__(self) -> None:
         if not isinstance(self.batch, int) or self.batch < 1:
             raise UpdateRefused(f"batch: expected a whole number of servers, 1 or more, got {self.batch!r}.")
+
+
+def staging_of(status: Status, role: Role) -> str:
+    """How the server would stage an update now."""
+    return status.models[role].staging if status.weights == "ready" and role in status.models else "in_place"
 
 
 class Votes:
@@ -79,14 +87,21 @@ class Votes:
     def collect(self) -> dict[Server, Receipt | LiveWeightsError]:
         """Wait for the answers, once the stream has ended. After the first, the others have `patience`."""
         wait(self._cancelling.values())
-        asked, waited = [self._answers[server] for server in self._asked], self.quorum.timeout
-        if asked and wait(asked, waited, FIRST_COMPLETED).done:
-            wait(asked, waited := self.quorum.patience)
+        asked, waited = {server: self._answers[server] for server in self._asked}, self.quorum.timeout
+        for server, error in self.quorum.wait(asked, waited, FIRST_COMPLETED).items():
+            self.answer(server, error)
+        if any(answer.done() for answer in asked.values()):
+            wait(asked.values(), waited := self.quorum.patience)
         late = f"did not answer in {waited:g} seconds after the update was sent."
         return {
             server: answer.result() if answer.done() else ServerUnavailable(f"{server.url} {late}", Kind.TIMEOUT)
             for server, answer in self._answers.items()
         }
+
+    def abandon(self) -> None:
+        """After Ctrl-C: abort everywhere, and wait only a moment for that."""
+        abort = "/abort_weight_update", Abort(self._options.transaction), Done, self.quorum.patience
+        wait([spawn(server.call, *abort) for server in self._targets], _INTERRUPT_SECONDS)
 
     def _publish(self, server: Server, body: protocol.Publish) -> None:
         answer: Receipt | LiveWeightsError
@@ -111,27 +126,36 @@ class Votes:
 class Decision:
     """Phase two. Owns one transaction on all its servers, for the length of a `with` block on the sending thread.
 
-    Meanwhile another thread keeps the votes from expiring. The end of the block aborts wherever no commit is owed.
+    Meanwhile another thread keeps the votes from expiring. The block ends with `commit` or with an error, and
+    either aborts wherever no commit is owed.
     """
 
     def __init__(self, quorum: Quorum, targets: Targets, options: PublishOptions) -> None:
         self._quorum, self._targets, self._options = quorum, targets, options
         self._transaction = str(options.transaction)
         self._must_commit: set[Server] = set()
+        self._canaries: list[Server] = []
         self._ended = threading.Event()
 
     def __enter__(self) -> Self:
-        spawn(self._extend_votes)
+        try:
+            spawn(self._extend_votes)
+        except BaseException:  # Ctrl-C, perhaps after the thread has started.
+            self._ended.set()
+            raise
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._ended.set()
-        # A commit is owed even to a voter that has not heard of it: `level` or the next update delivers it.
-        undecided = [server for server in self._targets if server not in self._must_commit]
-        for server in undecided:
-            if server in self._quorum.failed:  # It may be frozen, so it is told but not waited for.
-                spawn(self._abort, server)
-        on_each((server for server in undecided if server not in self._quorum.failed), self._abort)
+        if isinstance(error, Exception):
+            if damaged := self._abort_the_rest():
+                note = f"The abort has damaged {some(server.url for server in damaged)}. {_DAMAGED}"
+                if isinstance(error, LiveWeightsError):
+                    error.args = (f"{error}\n{note}",)
+                else:
+                    error.add_note(note)
+        elif error is not None:
+            wait([spawn(self._end_after_interrupt, server) for server in self._targets], _INTERRUPT_SECONDS)
 
     def agreeing(self, votes: Mapping[Server, Receipt], digest: str | None = None) -> list[Server]:
         """The servers that staged `digest`, or else what most did. The others fail: a label never names two models."""
@@ -144,19 +168,24 @@ class Decision:
         return [server for server, vote in votes.items() if vote.digest in (digest, None)]
 
     def commit(self, voters: list[Server], rolling: Rolling | None = None) -> dict[Server, Receipt]:
-        """Returns the receipts of those that committed. The others have failed in the quorum."""
+        """Returns the receipts of those that committed. The others are added to `quorum.failed`."""
         waiting, receipts = list(voters), dict[Server, Receipt]()
         batch, check = (rolling.batch, rolling.check) if rolling else (len(waiting), None)
         if check is None:
             self._must_commit = set(voters)
         while waiting:
-            committed = self._quorum.successes(on_each(waiting[:batch], self._commit))
+            self._canaries += () if self._must_commit else waiting[:batch]
+            committed = self._quorum.successes(self._quorum.run(waiting[:batch], self._commit))
             # If the whole first batch has died and can be spared, the next one is checked in its place.
             if check and not self._must_commit and (committed or self._quorum.spare < 0):
                 self._check_or_roll_back(list(committed), check)
                 self._must_commit = set(voters)
             receipts |= committed
             del waiting[:batch]
+        for server in self._abort_the_rest():
+            error = self._quorum.failed[server]
+            self._quorum.failed[server] = type(error)(f"{error} The abort has damaged it. {_DAMAGED}", error.kind)
+        self._ended.set()
         return receipts
 
     def _commit(self, server: Server) -> Receipt:
@@ -177,12 +206,37 @@ class Decision:
                 raise quorum.error("The rolling commit stopped at its first batch.")
             if not check(urls):
                 raise UpdateRefused(f'Version "{self._options.version}" failed its check on {some(urls)}.', Kind.CHECK)
-        except BaseException as error:
+        except Exception as error:
             undone = quorum.ask(canaries, "/rollback_weights", protocol.Rollback(self._options.in_flight), Receipt)
             for server in canaries:
                 if server not in undone:
                     error.add_note(f"{server.url} was not rolled back: {quorum.failed[server]}")
             raise
+
+    def _abort_the_rest(self) -> list[Server]:
+        """Returns the servers that the abort has left damaged, because they had been written in place."""
+        quorum, answering = self._quorum, []
+        # A commit is owed even to a voter that has not heard of it: `level` or the next update delivers it.
+        for server in self._targets.keys() - self._must_commit:
+            if server in quorum.failed and quorum.failed[server].kind not in RETRYABLE:
+                spawn(self._abort, server)  # It may be frozen, so it is told but not waited for.
+            else:
+                answering.append(server)
+        on_each(answering, self._abort)
+        in_place = (s for s in answering if staging_of(self._targets[s], self._options.role) == "in_place")
+        statuses = poll(in_place, quorum.patience).items()
+        return [server for server, status in statuses if isinstance(status, Status) and status.weights == "damaged"]
+
+    def _end_after_interrupt(self, server: Server) -> None:
+        """A decision to commit stands. Otherwise nothing may stay, not even on a canary that has committed."""
+        if server in self._must_commit:
+            self._commit(server)
+            return
+        self._abort(server)
+        if server in self._canaries:
+            last = server.call("/weight_status", {}, Status, self._quorum.patience).last
+            if last and last.transaction == self._transaction:
+                server.call("/rollback_weights", protocol.Rollback(self._options.in_flight), Receipt)
 
     def _abort(self, server: Server) -> None:
         server.call("/abort_weight_update", Abort(self._transaction), Done, self._quorum.patience)

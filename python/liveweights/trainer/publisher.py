@@ -205,7 +205,7 @@ class Publisher:
             self._sender.copies.clear()
             if len(quorum.servers) == 1:
                 return self._noted(quorum.receipt(quorum.ask(quorum.servers, "/rollback_weights", request, Receipt)))
-            targets = recovery.recover(quorum, quorum.statuses(), self.owner.__eq__, self.last).targets
+            targets = recovery.recover(quorum, quorum.statuses(), lambda owner: owner == self.owner, self.last).targets
             return self._noted(recovery.roll_back(quorum, targets, self.last, request))
 
     def pull(self, version: str | None = None, store: str | None = None, in_flight: InFlight = "keep") -> Receipt:

@@ -11,7 +11,7 @@ import msgspec
 from liveweights import protocol
 from liveweights.errors import Conflict, Kind, LiveWeightsError
 from liveweights.protocol import Done, OpenTransaction, PublishOptions, Receipt, Status
-from liveweights.trainer.client import Quorum, Server, Targets, commonest, off_version, on_each
+from liveweights.trainer.client import Quorum, Server, Targets, commonest, off_version
 
 T = TypeVar("T")
 
@@ -28,16 +28,24 @@ class ServedVersion(NamedTuple):
 
 
 def fleet_version(statuses: Iterable[Status], last: Receipt | None = None) -> ServedVersion:
-    """The version of `last`, unless other updates have replaced it everywhere. Otherwise what most servers serve."""
+    """The version of `last`, unless other updates have replaced it everywhere. Otherwise what most servers serve.
+
+    Either gives way to an update that some servers committed while those on that version lost their vote for it.
+    """
     statuses = list(statuses)
     intact = [status for status in statuses if not status.unwritten_count]
     updated = [status for status in intact if status.last]
-    if last:
-        version = ServedVersion(last.version, last.digest)
-        if not updated or any(map(version.is_on, intact)):
-            return version
-    served = (ServedVersion(status.version, status.digest) for status in updated or intact or statuses)
-    return commonest(served) or ServedVersion(None, None)
+    version = ServedVersion(last.version, last.digest) if last else None
+    if version is None or (updated and not any(map(version.is_on, intact))):
+        # A tie goes to a server that can roll back: one that staged a later update and lost it no longer can.
+        electors = sorted(updated or intact or statuses, key=lambda status: not status.can_rollback)
+        version = commonest(ServedVersion(s.version, s.digest) for s in electors) or ServedVersion(None, None)
+    lost = {vote.id: vote for status in filter(version.is_on, statuses) if (vote := status.dropped_vote)}
+    for vote in lost.values():
+        committed = [status for status in updated if status.last and status.last.transaction == vote.id]
+        if len(committed) > _canaries(vote):
+            return ServedVersion(committed[0].version, committed[0].digest)
+    return version
 
 
 class Recovered(NamedTuple):
@@ -54,17 +62,24 @@ def recover(quorum: Quorum, targets: Targets, is_abandoned: Callable[[str], bool
     One that any server has committed, or whose receipt is `last`, is committed on the rest. Any other is aborted.
     """
     committed, aborted = dict[Server, Receipt](), list[Server]()
+    # The canaries of an update that never passed its check roll back even if the other votes have expired since.
+    lost = {vote.id: vote for status in targets.values() if (vote := status.dropped_vote) and _canaries(vote)}
+    for vote in lost.values():
+        if is_abandoned(vote.owner) and not _is_decided(quorum, targets, vote, last):
+            targets = quorum.statuses()
     # A server that says "staging" may be in the middle of its commit. An abort waits for that, so those go first.
     for phases in (("staging",), ("staging", "voted")):
         found = {s: opened for s, status in targets.items() if (opened := status.transaction)}
         abandoned = {opened.id: opened for opened in found.values() if is_abandoned(opened.owner)}
         for name, transaction in abandoned.items():
             holders = [server for server, opened in found.items() if opened.id == name]
-            if (last and last.transaction == name) or _was_decided(quorum, targets, transaction):
-                committed |= _tell(holders, "/commit_weight_update", protocol.Commit(name), Receipt, quorum.timeout)
+            if _is_decided(quorum, targets, transaction, last):
+                committed |= _tell(
+                    quorum, holders, "/commit_weight_update", protocol.Commit(name), Receipt, quorum.timeout
+                )
             else:
                 holders = [server for server in holders if found[server].phase in phases]
-                aborted += _tell(holders, "/abort_weight_update", protocol.Abort(name), Done, quorum.patience)
+                aborted += _tell(quorum, holders, "/abort_weight_update", protocol.Abort(name), Done, quorum.patience)
         if abandoned:
             targets = quorum.statuses()
     return Recovered(targets, committed, aborted)
@@ -89,19 +104,23 @@ def roll_back(quorum: Quorum, targets: Targets, last: Receipt | None, request: p
     return quorum.receipt(receipts)
 
 
-def _was_decided(quorum: Quorum, targets: Targets, transaction: OpenTransaction) -> bool:
+def _is_decided(quorum: Quorum, targets: Targets, transaction: OpenTransaction, last: Receipt | None) -> bool:
     """Whether a server has committed it. If only its canaries have, its check may not have passed: they roll back."""
+    if last and last.transaction == transaction.id:
+        return True
     done = [server for server, status in targets.items() if status.last and status.last.transaction == transaction.id]
     if len(done) <= _canaries(transaction) and all(targets[server].can_rollback for server in done):
-        _tell(done, "/rollback_weights", protocol.Rollback(), Receipt, quorum.patience)
+        _tell(quorum, done, "/rollback_weights", protocol.Rollback(), Receipt, quorum.patience)
         return False
     return True
 
 
-def _tell(servers: list[Server], path: str, body: object, reply: type[T], timeout: float) -> dict[Server, T]:
-    """A failure is not recorded, since the server's next status shows what became of the call."""
-    answers = on_each(servers, lambda server: server.call(path, body, reply, timeout))
-    return {server: answer for server, answer in answers.items() if not isinstance(answer, LiveWeightsError)}
+def _tell(
+    quorum: Quorum, servers: list[Server], path: str, body: object, reply: type[T], timeout: float
+) -> dict[Server, T]:
+    """Only silence fails a server, so that it is not waited for again. Its next status shows any other outcome."""
+    answers = quorum.run(servers, lambda server: server.call(path, body, reply, timeout)).items()
+    return quorum.successes({s: a for s, a in answers if not isinstance(a, LiveWeightsError) or a.kind == Kind.TIMEOUT})
 
 
 # Compatibility with revision 1 of the protocol, which has no `canaries`. Its servers refuse the field,

@@ -161,7 +161,13 @@ class Broadcast:
         if self._group:
             request = {"group_name": self._group.name}
             on_each(self._members, lambda s: s.call("/destroy_weights_update_group", request, Done, _LEAVE_SECONDS))
-        self._drop()
+        self.drop()
+
+    def drop(self) -> None:
+        """The connections close with the last reference, which lets the servers' ranks out of their collective."""
+        if self._group:
+            self._group.close()
+        self._group = self._sender = None
 
     def _holds(self, targets: Targets) -> bool:
         name = self._group.name if self._group else None
@@ -172,14 +178,8 @@ class Broadcast:
         try:
             yield
         except GroupBroken:
-            self._drop()
+            self.drop()
             self._votes.cancel(self._members)
-
-    def _drop(self) -> None:
-        """The connections close with the last reference, which lets the servers' ranks out of their collective."""
-        if self._group:
-            self._group.close()
-        self._group = self._sender = None
 
 
 def _form_group(targets: Targets, votes: Votes) -> Group | None:

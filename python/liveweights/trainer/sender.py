@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -13,18 +13,18 @@ from liveweights.core.hostcopy import HostCopy
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors, Patch, Spec
 from liveweights.errors import Conflict, Kind, UpdateRefused, some
-from liveweights.gather import TensorStream
-from liveweights.protocol import ManifestInfo, OfRole, PublishOptions, Receipt, Role, Status
+from liveweights.gather import TensorStream, in_checkpoint_layout
+from liveweights.protocol import ManifestInfo, OfRole, PublishOptions, Receipt, Role
 from liveweights.trainer import recovery
 from liveweights.trainer.catchup import Goal, catch_up
 from liveweights.trainer.channels import Channels, Transport, whole
 from liveweights.trainer.chooser import Chooser
-from liveweights.trainer.client import Quorum, Server, Targets, commonest
-from liveweights.trainer.decision import Decision, Rolling
+from liveweights.trainer.client import Quorum, Server, Targets, commonest, frozen
+from liveweights.trainer.decision import Decision, Rolling, staging_of
 from liveweights.trainer.remote import uses_nccl
 from liveweights.transport.frames import Outgoing
 
-Specs = Mapping[str, Spec] | None
+Specs = dict[str, Spec] | None
 """The shapes and dtypes that a stream will have. None for an iterator, which does not say in advance."""
 
 
@@ -39,6 +39,8 @@ class Publication:
     tensors: NamedTensors
     rolling: Rolling | None
     started: float
+    optional: HostCopy = field(default_factory=HostCopy)
+    """Its optional tensors. No digest covers them, so they enter the sender's copy only once they are committed."""
     bytes_sent: int = 0
     caught_up: list[Server] = field(default_factory=list)
 
@@ -52,12 +54,15 @@ class Sender:
     def __init__(self, transport: Transport, delta: bool | None) -> None:
         self.channels = Channels(transport)
         self.copies: dict[Role, tuple[Manifest, HostCopy]] = {}
-        """The weights last sent. Their digest tells which servers hold the same, so a stale copy does no harm."""
+        """The weights last sent. A delta against them goes only to servers that report the same digest."""
         self._delta, self._chooser = delta, Chooser()
         self._manifests: dict[str, Manifest] = {}
 
     def manifest(self, quorum: Quorum, targets: Targets, role: Role) -> tuple[Manifest, Targets]:
-        """The manifest of most servers, and the servers that take the same tensors. The others fail in the quorum."""
+        """Return the manifest that most servers have, and the servers whose names, shapes and dtypes match it.
+
+        Any other server is added to `quorum.failed`. Raises if too few are left.
+        """
         fingerprints: dict[Server, str] = {}
         for server, status in targets.items():
             if role not in status.models:
@@ -92,21 +97,25 @@ class Sender:
         targets: Targets = quorum.statuses()
         if any(status.transaction for status in targets.values()):
             # A server that froze during an earlier update of this publisher may have come back, and still hold it.
-            targets = recovery.recover(quorum, targets, options.owner.__eq__, last).targets
+            targets = recovery.recover(quorum, targets, lambda owner: owner == options.owner, last).targets
         manifest, targets = self.manifest(quorum, targets, options.role)
         status = next(iter(targets.values()))
         note = status.unavailable or f'Version "{status.version}" is still being served.'
         specs, tensors = checked(manifest, specs, stream, partial=options.partial, note=note)
-        # A server that knows that no tied tensor will come twice need not hash the first to compare them.
+        # Tied weights, such as embedding and head, may come under both names. The server then hashes both to compare
+        # them. `aliases=False` promises that no second name will come, which saves that work.
         options = replace(options, aliases=any(specs is None or name in specs for name in manifest.aliases))
-        in_place = [server for server, status in targets.items() if _way(status, options.role) == "in_place"]
+        in_place = [server for server, status in targets.items() if staging_of(status, options.role) == "in_place"]
         if rolling and rolling.check:
             if in_place:
                 message = f"{in_place[0].url} would be written in place, so a failed check could not be rolled back."
                 raise Conflict(message, Kind.ROLLBACK)
             options = recovery.with_canaries(options, rolling.batch, targets)
-        if in_place and options.in_flight == "drain":
-            quorum.patience = quorum.timeout  # Such a server drains its requests before it reads the first frame.
+        if in_place and options.in_flight == "drain" and len(quorum.servers) > 1:
+            # Such a server drains its requests before it reads the first frame, so every step needs the whole timeout.
+            quorum.failed |= frozen(targets, quorum.patience)
+            quorum.require()
+            quorum.patience, targets = quorum.timeout, {s: targets[s] for s in targets if s not in quorum.failed}
         return Publication(
             quorum=quorum,
             targets=targets,
@@ -122,20 +131,22 @@ class Sender:
         quorum = update.quorum
         if len(quorum.servers) == 1 and not update.rolling:
             # With nobody to agree with, the server commits in the same step as it votes.
-            receipts = self._stage(update, update.options)
+            receipts, voters = self._stage(update, update.options), []
         else:
             with Decision(quorum, update.targets, update.options) as decision:
                 voters = decision.agreeing(self._stage(update, replace(update.options, commit=False)))
                 quorum.require("None has committed.")
                 receipts = decision.commit(voters, update.rolling)
+        if receipts and (kept := self.copies.get(update.options.role)):
+            kept[1].adopt(update.optional.items())
             missed = [s for s in voters if s not in receipts and quorum.failed[s].kind != Kind.TIMEOUT]
-            if missed and receipts:
-                options, committed = replace(update.options, transaction=None), next(iter(receipts.values()))
-                if goal := self.goal_from_copy(options.role, committed.version, committed.digest):
-                    again = catch_up(self.channels, quorum, quorum.statuses(missed), goal, options)
-                    receipts |= again.receipts
-                    update.bytes_sent += again.bytes_sent
-                    update.caught_up += again.receipts
+            committed = next(iter(receipts.values()))
+            if missed and (goal := self.goal_from_copy(committed.role, committed.version, committed.digest)):
+                options = replace(update.options, transaction=None)
+                again = catch_up(self.channels, quorum, quorum.statuses(missed), goal, options)
+                receipts |= again.receipts
+                update.bytes_sent += again.bytes_sent
+                update.caught_up += again.receipts
         return replace(
             quorum.receipt(receipts),
             delta=any(receipt.delta for receipt in receipts.values()),
@@ -151,25 +162,30 @@ class Sender:
         return None
 
     def _stage(self, update: Publication, options: PublishOptions) -> dict[Server, Receipt]:
-        """Returns the votes. A server that cannot take the first stream gets a second one, from the copy."""
+        """Stream the update. Returns the servers' votes, or with `options.commit` the receipt of the lone server.
+
+        A delta's base is the weights that it was computed against. Servers that do not hold the base, or whose
+        stream broke, then get whole tensors from the host copy, in a second stream of the same transaction.
+        """
         quorum, targets, manifest, role = update.quorum, update.targets, update.manifest, options.role
         is_local = self.channels.is_local(targets)
-        # In shared memory and over NCCL, finding the changes costs more than sending everything.
-        is_timed = self._delta is None and not (is_local or uses_nccl(targets))
-        wants_delta = self._chooser.wants_delta if is_timed else bool(self._delta)
+        # With delta=None the faster kind is chosen. In shared memory and over NCCL there is nothing to choose:
+        # finding the changes costs more than sending everything.
+        chooses_by_timing = self._delta is None and not (is_local or uses_nccl(targets))
+        wants_delta = self._chooser.wants_delta if chooses_by_timing else bool(self._delta)
         wants_delta &= any(status.models[role].staging == "plan" for status in targets.values())
         # Across nodes, one server's death can break the stream of others, which then need it again.
         may_resend = quorum.needed < len(quorum.servers) and not is_local
-        # A server that is not strict takes names outside its manifest, which the copy would lack.
+        # With LIVEWEIGHTS_STRICT=0 a server takes names outside its manifest. The copy would lack those.
         copy = self._copy(role, manifest, manifest.strict and (wants_delta or may_resend))
         base = _digest(manifest, copy) if copy is not None and wants_delta else None
         on_base = {
             server: status
             for server, status in targets.items()
-            if base and _way(status, role) == "plan" and status.models[role].digest == base
+            if base and staging_of(status, role) == "plan" and status.models[role].digest == base
         }
         sent: dict[str, str] = {}
-        items = whole(update.tensors, manifest) if copy is None else _through(copy, update, bool(on_base), sent)
+        items = whole(update.tensors, manifest) if copy is None else _copy_and_encode(copy, update, bool(on_base), sent)
         first = self.channels.send(
             quorum,
             on_base or targets,
@@ -178,16 +194,24 @@ class Sender:
             lambda: _digest(manifest, copy) if copy is not None and on_base else None,
         )
         update.bytes_sent += first.bytes_sent
-        if is_timed and role == "target" and not options.partial and len(first.receipts) == len(on_base or targets):
+        all_took_it = len(first.receipts) == len(on_base or targets)
+        if chooses_by_timing and all_took_it and role == "target" and not options.partial:
             self._chooser.record(bool(on_base), first.seconds)
 
         behind = {**first.retryable, **{s: status for s, status in targets.items() if on_base and s not in on_base}}
-        if copy is None or not behind or quorum.spare + len(first.retryable) < 0:
+        too_many_lost = quorum.spare + len(first.retryable) < 0  # Even if every retry succeeds.
+        if copy is None or not behind or too_many_lost:
             return first.receipts
         deque(items, maxlen=0)  # The first stream may have stopped early, and the copy must take the rest.
-        # If any server was on the base, the copy is the whole new version. A partial update needs all of it elsewhere.
-        off_base = sum(quorum.failed[server].kind == Kind.BASE for server in first.retryable)
-        goal = Goal(tensors=[(name, copy[name]) for name in (copy if off_base < len(on_base) else sent)])
+        tensors = {**copy, **update.optional}
+        # A partial update changes some tensors, and a server that is behind may differ in the others too. If a server
+        # really held the base, the copy is that server's whole new model, so all of it is sent. If none did, the copy's
+        # other tensors may be stale, and only this update's are sent.
+        refused_base = sum(quorum.failed[server].kind == Kind.BASE for server in first.retryable)
+        if refused_base < len(on_base):
+            goal = Goal(digest=_digest(manifest, copy), tensors=tensors.items())
+        else:
+            goal = Goal(tensors=[(name, tensors[name]) for name in sent])
         second = catch_up(self.channels, quorum, behind, goal, options)
         update.bytes_sent += second.bytes_sent
         update.caught_up += second.receipts if on_base else ()
@@ -198,7 +222,8 @@ class Sender:
             self.copies.pop(role, None)
             return None
         if role not in self.copies or self.copies[role][0] is not manifest:
-            self.copies[role] = manifest, HostCopy.with_room_for(manifest.specs)
+            required = {name: spec for name, spec in manifest.specs.items() if name in manifest.required}
+            self.copies[role] = manifest, HostCopy.with_room_for(required)
         return self.copies[role][1]
 
 
@@ -212,11 +237,13 @@ def checked(
             manifest.check({name: Spec.of(tensor)})
             yield name, tensor
 
-    if specs is None:
-        return None, one_by_one()
-    # Memory that the trainer holds under two names is sent once only if the server ties those names too.
-    specs, tensors = stream.with_tied_names(specs, lambda a, b: manifest.parts(b) not in ([], manifest.parts(a)))
     try:
+        manifest.check_config(stream.config)
+        specs, stream = in_checkpoint_layout(manifest, specs, stream)
+        if specs is None:
+            return None, one_by_one()
+        # The trainer may tie two names to one tensor. Unless the server ties them too, it is sent under each name.
+        specs, tensors = stream.with_tied_names(specs, lambda a, b: manifest.parts(b) not in ([], manifest.parts(a)))
         manifest.check(specs)
         if not partial:
             manifest.check_complete(specs)
@@ -225,32 +252,31 @@ def checked(
     return specs, tensors
 
 
-def _through(copy: HostCopy, update: Publication, as_delta: bool, sent: dict[str, str]) -> Iterator[Outgoing | Patch]:
-    """Write each tensor to the copy, and yield it or its delta. `sent` maps the manifest's names to the trainer's."""
+def _copy_and_encode(
+    copy: HostCopy, update: Publication, as_delta: bool, sent: dict[str, str]
+) -> Iterator[Outgoing | Patch]:
+    """Write each tensor to the host copy, and yield the tensor or its delta for the stream.
+
+    It fills `sent`: for each tensor by the manifest's name, the name that the trainer gave it.
+    """
     manifest = update.manifest
     for name, tensor in update.tensors:
         if not (parts := manifest.split(name, tensor)):
             yield Outgoing(name, tensor, tensor.dtype)
         for part, values in parts:
-            spec, blob = manifest.specs[part], None
-            first_digest = copy.digest(part) if part in sent else None
-            if as_delta and part in manifest.required and spec.nbytes:
+            spec, blob, into = manifest.specs[part], None, copy if part in manifest.required else update.optional
+            first_digest = into.digest(part) if part in sent else None
+            if as_delta and into is copy and spec.nbytes:
                 blob = copy.put_delta(part, values, spec.dtype)
             else:
-                copy.put(part, values, spec.dtype)
-            if first_digest not in (None, copy.digest(part)) and sent[part] != name:
-                raise UpdateRefused(
-                    f"{name} and {sent[part]} are tied in this model, but their values differ.", Kind.TIED
-                )
+                into.put(part, values, spec.dtype)
+            if first_digest not in (None, into.digest(part)) and sent[part] != name:
+                message = f"{name} and {sent[part]} are tied in this model, but their values differ."
+                raise UpdateRefused(message, Kind.TIED)
             sent.setdefault(part, name)
-            yield Outgoing(part, copy[part], spec.dtype) if blob is None else Patch(part, spec, blob)
+            yield Outgoing(part, into[part], spec.dtype) if blob is None else Patch(part, spec, blob)
 
 
 def _digest(manifest: Manifest, copy: HostCopy) -> str | None:
     """As a server with these weights would report it. None until the copy has every required tensor."""
     return digest.total(map(copy.digest, manifest.required)) if manifest.required <= set(copy) else None
-
-
-def _way(status: Status, role: Role) -> str:
-    """How the server would stage an update now."""
-    return status.models[role].staging if status.weights == "ready" else "in_place"
