@@ -96,6 +96,10 @@ class Refused(Op):
     was_staged: bool
 
 
+class Recount(Op):
+    """Under a pause, forget which tensors have come: their sender may have been replaced by another."""
+
+
 class Vote(Op):
     """Finish staging. It fails unless every rank can commit."""
 
@@ -204,8 +208,9 @@ class LeaveGroup(Op):
 
 
 AnyOp = (
-    Begin | Stage | Discard | Refused | Vote | Commit | Cancel | Abort | Rollback | Relabel
-    | Evict | Load | Describe | ReadDigests | ReadTensor | Check | Release | Resume | JoinGroup | LeaveGroup
+    Begin | Stage | Discard | Refused | Recount | Vote | Commit | Cancel | Abort | Rollback
+    | Relabel | Evict | Load | Describe | ReadDigests | ReadTensor | Check | Release | Resume
+    | JoinGroup | LeaveGroup
 )  # fmt: skip
 
 

@@ -183,6 +183,41 @@ def test_a_trainer_hears_of_an_operators_abort_at_its_continue(server):
     serves(server, "a", A)
 
 
+def test_an_operators_continue_drops_a_half_and_its_late_buckets_stay_refused(server):
+    send_under_pause(server, halves(B)[0])
+    refused(server.post(CONTINUE, client="an operator"), 409, "another client continued")
+    refused(server.send(halves(B)[1]), 400, "is over")
+    ok(server.post(CONTINUE))
+    serves(server, "a", A)
+
+
+def test_a_bucket_that_is_refused_before_any_other_has_come_counts_too(server):
+    send_under_pause(server)
+    refused(server.send(halves(B)[0], weight_version="v" * 300), 400)
+    ok(server.send(halves(B)[1]))
+    refused(server.post(CONTINUE), 409, "never came again")
+    serves(server, "a", A)
+
+
+def test_a_dead_trainers_half_does_not_complete_its_successors_update(server):
+    send_under_pause(server, halves(B)[0])
+    send_under_pause(server)
+    refused(server.send(with_nan(halves(C)[0], O)), 400)
+    ok(server.send(halves(C)[1]))
+    refused(server.post(CONTINUE), 409, "never came again")
+    serves(server, "a", A)
+
+
+@pytest.mark.parametrize("finishes", [False, True])
+def test_a_label_that_comes_before_the_buckets_goes_with_them(server, finishes):
+    send_under_pause(server)
+    ok(server.post("/update_weight_version", {"new_version": "b"}))
+    ok(server.send(B if finishes else halves(B)[0]))
+    server.fall_silent()
+    server.post(CONTINUE)
+    serves(server, *(("b", B) if finishes else ("a", A)))
+
+
 def test_a_folder_waits_for_a_sender_that_is_at_work_but_not_for_one_that_was_refused(server, folder):
     send_under_pause(server, halves(B)[0])
     refused(server.post(DISK, folder), 409, "is held by", "a test")

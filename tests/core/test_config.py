@@ -12,6 +12,19 @@ FILES = {
     "plain": ("LlamaConfig", {"rope_theta": 500000, "rope_scaling": None, "rms_norm_eps": 1e-5}),
     "YaRN under its oldest key": ("LlamaConfig", {"rope_theta": 1e4, "rope_scaling": {"type": "yarn", **YARN}}),
     "an unused window": ("Qwen2Config", {"rope_theta": 1e6, "sliding_window": 4096, "use_sliding_window": False}),
+    "an activation that is renamed": ("GemmaConfig", {"rope_theta": 1e4, "hidden_act": "gelu"}),
+    "LongRoPE under an old name": (
+        "Phi3Config",
+        {
+            "rope_theta": 1e4,
+            "rope_scaling": {
+                "type": "su",
+                "long_factor": [2.0] * 48,
+                "short_factor": [1.0] * 48,
+                "original_max_position_embeddings": 4096,
+            },
+        },
+    ),
     "two bases": (
         "Gemma3TextConfig",
         {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},

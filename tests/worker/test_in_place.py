@@ -1,6 +1,7 @@
 """Weights that are repacked after loading, and senders that write to serving memory themselves."""
 
 import pytest
+import torch
 
 from liveweights.states import Framing
 from liveweights.worker.survey import Survey
@@ -54,6 +55,23 @@ def test_unframed_buckets_are_repacked_once_and_never_served_half_way(kind, quan
             expected[name] = tensor
             assert world.state.weights != "ready" or world.serves(expected)
         assert world.state.weights == "ready"
+
+
+def test_post_processing_that_is_asked_for_after_the_last_bucket_does_not_run_again():
+    world = World(kind="packed for good")
+    world.update(B, unframed=True)
+    world.begin(partial=True, framing=Framing.BEGIN)
+    world.commit()
+    assert world.serves(B)
+
+
+def test_a_bucket_with_no_quantized_tensor_is_served_at_once():
+    world = as_if_quantized(World(kind="repacked"))
+    specs = world.served[0].survey.manifest.specs
+    specs[toy.NORM] = specs[toy.NORM]._replace(dtype=torch.int32)
+    world.update({toy.Q: B[toy.Q]}, unframed=True)
+    assert world.state.weights == "ready"
+    assert world.serves(A | {toy.Q: B[toy.Q]})
 
 
 def test_unframed_buckets_to_a_quantized_model_that_does_not_repack_are_served_at_once():

@@ -1,4 +1,8 @@
-"""The one update path, as the front end drives it: begin, stage, vote, and then commit or abort."""
+"""The one update path, as the front end drives it: begin, stage, vote, and then commit or abort.
+
+The front end is the process of SGLang's HTTP server and tokenizer manager. "Stock" means SGLang without this plugin:
+its own weight routes, and the clients that call them.
+"""
 
 import asyncio
 import logging
@@ -31,10 +35,11 @@ class ServerTransaction:
     owner: str
     framing: Framing
     commit: ops.Commit
-    """What the commit will do: its label, and its policy for running requests."""
+    """What the commit will do: the version label that it sets, and its policy for running requests."""
     role: Role = "target"
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     canaries: int = 0
+    """How many servers of a rolling commit go first. Kept only for the status, where `Publisher.level` reads it."""
     writing: Writing = Writing.SHADOW
     phase: Phase = Phase.STAGING
     error: str = ""
@@ -51,6 +56,12 @@ class ServerTransaction:
     def require_alive(self) -> None:
         if self.error:
             raise Conflict(f"Transaction {self.id} is over. {self.error}", Kind.ABORTED)
+
+    def busy(self) -> Conflict:
+        """The error for another client's update."""
+        advice = _VOTED if self.phase is Phase.VOTED else "Wait for it, or call /abort_weight_update."
+        held = f"held by {self.owner}, for {time.monotonic() - self.opened:.1f} seconds so far"
+        return Conflict(f"Transaction {self.id} is {held}. {advice}", Kind.BUSY)
 
     def describe(self) -> OpenTransaction:
         return OpenTransaction(
@@ -78,10 +89,12 @@ class Coordinator:
         self.current: ServerTransaction | None = None
         self.last: Receipt | None = None
         self.dropped_vote: OpenTransaction | None = None
+        """For the status: it tells `Publisher.level` that this server has missed a commit that others may have made."""
         self._origin_before: tuple[str, str] | None = None
+        """The model path and load format that a rollback must report again, if the last commit changed them."""
 
     async def publish(self, request: Publish, source: ops.Source | None = None) -> Receipt:
-        """`source` stands for the request's own. A store needs one, in which `Follower` has resolved the label."""
+        """`source` replaces a `request.source` that is a store, whose version `Follower` has looked up."""
         resolved = source or request.source
         assert not isinstance(resolved, protocol.StoreSource)
         transaction = ServerTransaction(
@@ -123,7 +136,7 @@ class Coordinator:
             outcomes = await self.step(transaction, steps, stops_generation=transaction.writing.holds_generation)
             if options.commit:
                 return await self.finish(transaction)
-            self.await_client(transaction, Phase.VOTED)
+            self.start_expiry(transaction, Phase.VOTED)
             return _receipt(outcomes)
 
     async def commit(self, request: protocol.Commit) -> Receipt:
@@ -140,7 +153,7 @@ class Coordinator:
         """Start a vote's expiry timer again, while its publisher waits for other servers or for a check."""
         if not ((transaction := self._voted(request.transaction)) and transaction.expiry):
             return Done("No such transaction is waiting.")
-        self.await_client(transaction, Phase.VOTED)
+        self.start_expiry(transaction, Phase.VOTED)
         return Done(f"Transaction {transaction.id} goes on waiting.")
 
     async def rollback(self, request: protocol.Rollback) -> Receipt:
@@ -153,16 +166,12 @@ class Coordinator:
                     Kind.ROLLBACK,
                 )
             commit = ops.Commit(in_flight=request.in_flight, origin=self._origin_before)
-            async with self.replicas.quiet(request.in_flight, even_paused=False):
+            async with self.replicas.without_requests(request.in_flight, even_paused=False):
                 return self._switched(_receipt(await self.replicas.call(ops.Rollback(commit))), commit)
 
     def require_idle(self) -> None:
-        if other := self.current:
-            raise Conflict(
-                f"Transaction {other.id} is held by {other.owner}, for {other.describe().seconds:.1f} seconds so far. "
-                + (_VOTED if other.phase is Phase.VOTED else "Wait for it, or call /abort_weight_update."),
-                Kind.BUSY,
-            )
+        if self.current:
+            raise self.current.busy()
 
     def reserve(self, transaction: ServerTransaction) -> None:
         """Make it the open transaction, or raise if there is one."""
@@ -172,7 +181,7 @@ class Coordinator:
         self.current = transaction
 
     async def writes_in_place(self, role: Role) -> bool:
-        """Where there is no shadow, or no sound weights for one to protect."""
+        """True if the model has no shadow, or if its weights are not being served anyway."""
         state = await self.replicas.state()
         return state.weights != "ready" or (role in state.models and state.models[role].staging == "in_place")
 
@@ -182,20 +191,22 @@ class Coordinator:
         steps: Sequence[ops.AnyOp],
         *,
         stops_generation: bool = False,
-        may_fail: bool = False,
+        survives_refusal: bool = False,
     ) -> list[ops.Outcome]:
-        """Run operations on every replica. Any failure aborts the transaction. The caller holds the update lock.
+        """Run operations on every replica. The caller holds the update lock.
 
         `stops_generation` marks the first step that writes to serving memory. The `in_flight` policy is applied to
-        the running requests before that one. With `may_fail`, a refusal leaves the transaction open.
+        the running requests before that one. A failure aborts the transaction, unless it `survives_refusal`.
         """
         in_flight, is_sent = transaction.commit.in_flight if stops_generation else "keep", False
-        # Under a pause the running requests cannot drain. Stock's calls then go ahead, and ours are refused.
+        # Under a pause nothing can drain. A stock update then skips the drain, and that of a Publisher is refused.
         even_paused = transaction.framing is not Framing.PUBLISH
         try:
             transaction.require_alive()
             transaction.enter(Phase.STAGING)
-            async with self.replicas.quiet(in_flight, even_paused=even_paused, cancelled=lambda: transaction.error):
+            async with self.replicas.without_requests(
+                in_flight, even_paused=even_paused, cancelled=lambda: transaction.error
+            ):
                 transaction.require_alive()
                 is_sent = True
                 outcomes = await self.replicas.call(*steps)
@@ -205,8 +216,8 @@ class Coordinator:
         except Exception as error:
             if not is_sent:
                 await self.replicas.call(*(ops.Discard(op.source) for op in steps if isinstance(op, ops.Stage)))
-            if transaction.error or not (may_fail and isinstance(error, UpdateRefused)):
-                await self.fail(transaction, str(error))
+            if transaction.error or not (survives_refusal and isinstance(error, UpdateRefused)):
+                await self.abort_locked(transaction, str(error))
             raise
 
     async def finish(self, transaction: ServerTransaction) -> Receipt:
@@ -215,7 +226,7 @@ class Coordinator:
         outcomes = await self.step(transaction, [transaction.commit], stops_generation=is_first_write)
         return self._committed(transaction, outcomes)
 
-    def await_client(
+    def start_expiry(
         self, transaction: ServerTransaction, phase: Phase, keep: Callable[[], Awaitable[bool]] | None = None
     ) -> None:
         """Start the expiry timer. When it runs out the transaction is dropped, unless `keep` returns true."""
@@ -226,20 +237,20 @@ class Coordinator:
             if not (keep and await keep()):
                 logger.warning("Transaction %s of %r expired.", transaction.id, transaction.owner)
                 self.metrics.refused(Kind.EXPIRED)
-                await self.drop(transaction, f"It expired after {timeout:g} seconds without a call from its owner.")
+                await self.abort(transaction, f"It expired after {timeout:g} seconds without a call from its owner.")
 
         transaction.enter(phase)
         transaction.expiry = asyncio.create_task(expire())
 
-    async def drop(self, transaction: ServerTransaction, why: str) -> None:
+    async def abort(self, transaction: ServerTransaction, why: str) -> None:
         """Abort a transaction from outside, whatever it is doing. A commit that is under way still goes through."""
         transaction.error = transaction.error or why
         if transaction.phase is Phase.STAGING:
             await self.replicas.call(ops.Cancel())
         async with self.lock:
-            await self.fail(transaction, why)
+            await self.abort_locked(transaction, why)
 
-    async def fail(self, transaction: ServerTransaction, why: str) -> None:
+    async def abort_locked(self, transaction: ServerTransaction, why: str) -> None:
         """Abort on every replica. The caller holds the update lock."""
         if self.current is not transaction:
             return
@@ -261,10 +272,10 @@ class Coordinator:
         """One call to the scheduler in place of two, which saves waiting for a forward step."""
         if self.replicas.link.count > 1:
             return False
-        # Draining before the tensors have come would stop generation for as long as staging or their sender takes.
+        # A drain has to come between the vote and the commit, or generation would stop for the whole transfer.
         drains = transaction.commit.in_flight in ("drain", "abort")
-        drains_late = transaction.writing is Writing.SHADOW or isinstance(source, ops.BucketSource)
-        return not (drains and (drains_late or self.replicas.gate.running))
+        is_slow = transaction.writing is Writing.SHADOW or isinstance(source, ops.BucketSource)
+        return not (drains and (is_slow or self.replicas.gate.running))
 
     def _committed(self, transaction: ServerTransaction, outcomes: list[ops.Outcome]) -> Receipt:
         transaction.enter(Phase.COMMITTED)
@@ -292,5 +303,5 @@ def _require_agreement(votes: list[ops.Outcome]) -> None:
 
 
 def _receipt(outcomes: list[ops.Outcome]) -> Receipt:
-    """That of the replica which paused longest."""
+    """The receipt of the replica whose commit held generation longest."""
     return max((outcome.receipt for outcome in outcomes if outcome.receipt), key=lambda each: each.pause_seconds)

@@ -38,7 +38,7 @@ def add_methods(engine_class: type, check_request: Callable[..., Any]) -> None:
 def before_save(engine: Any) -> None:
     """A save goes straight to the schedulers, so a transaction under a pause has to be decided first."""
     stock = engine.tokenizer_manager.liveweights.stock
-    if stock.paused:
+    if stock.pause_session:
         if engine.loop.is_running():
             raise Conflict("An update is open under the pause. Continue generation before you save.")
         engine.loop.run_until_complete(stock.decide())

@@ -27,11 +27,11 @@ async def _post_process(service: Service, request: PostProcess) -> Done:
     stock, client = service.stock, stock_fields.client()
     async with stock.lock:
         # A second restore is a retry, unless buckets came between the two.
-        is_retry = stock.session and not (stock.session.buckets or stock.session.error or stock.paused)
+        is_retry = stock.session and not (stock.session.buckets or stock.session.error or stock.pause_session)
         if request.restore_weights_before_load and not is_retry:
             await stock.begin("target", client)
         # Weights that go through the shadow, as under a pause, need no post-processing.
-        if request.post_process_quantization and not stock.paused:
+        if request.post_process_quantization and not stock.pause_session:
             if stock.session is None:
                 await stock.begin("target", client)
             await stock.end(adopts=False)

@@ -88,7 +88,7 @@ class Replicas:
             await self.call(ops.Evict(self.unavailable))
 
     @contextlib.asynccontextmanager
-    async def quiet(
+    async def without_requests(
         self, in_flight: InFlight, *, even_paused: bool, cancelled: Callable[[], object] = bool
     ) -> AsyncIterator[None]:
         """Enter the block once the running requests have ended, if `in_flight` asks for that, and admit none meanwhile.

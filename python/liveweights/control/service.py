@@ -55,7 +55,7 @@ class Service:
         while mode == "abort" and (await asyncio.wait([pausing], timeout=0.5))[1]:
             await self.replicas.call(ops.Evict())
         await pausing
-        await self.stock.new_pause()
+        await self.stock.new_pause(stock_fields.client())
 
     async def continue_generation(self, resume: Callable[[], Awaitable[None]]) -> None:
         """Around SGLang's own `resume`, which runs in any case. Raises if the pause's update has been dropped."""
@@ -74,7 +74,7 @@ class Service:
 
     async def read_version(self) -> None:
         """Before a route answers with the label: a client that checks under its pause must see the one that it sent."""
-        if (session := self.stock.paused) and session.commit.version is not None:
+        if (session := self.stock.pause_session) and session.commit.version is not None:
             await self.stock.decide()
 
     def wait_until_ready(self) -> None:
@@ -115,9 +115,9 @@ class Service:
         transaction = self._transaction
         if transaction is None or request.transaction not in (None, transaction.id):
             return Done("No such transaction is open.")
-        await self.coordinator.drop(transaction, "It was aborted.")
+        await self.coordinator.abort(transaction, "It was aborted.")
         if (session := self.stock.session) and session is transaction:
-            session.told.add(stock_fields.client())
+            session.informed.add(stock_fields.client())
         outcome = "had been committed" if transaction.phase is Phase.COMMITTED else "was aborted"
         return Done(f"Transaction {transaction.id} {outcome}.")
 
@@ -154,15 +154,15 @@ class Service:
         if tags := await self._tags(request.tags, "resident"):
             await self.stock.decide()
         if tags and coordinator.current:
-            await coordinator.drop(coordinator.current, why)
+            await coordinator.abort(coordinator.current, why)
         async with coordinator.lock:
             tags = await self._tags(request.tags, "resident")
             if tags and coordinator.current:  # It began while this call waited for the lock.
-                await coordinator.fail(coordinator.current, why)
+                await coordinator.abort_locked(coordinator.current, why)
             replicas.releasing = bool(tags)
             try:
                 # With nothing known to be resident, a replica whose last release failed still has to be asked.
-                async with replicas.quiet("drain" if tags else "keep", even_paused=True):
+                async with replicas.without_requests("drain" if tags else "keep", even_paused=True):
                     await replicas.call(release)
             finally:
                 replicas.releasing = False
@@ -179,7 +179,7 @@ class Service:
     def _transaction(self) -> ServerTransaction | None:
         """The open one, or else a stock client's that has failed, until a reply has said so."""
         session = self.stock.session
-        return self.coordinator.current or (None if session and session.told else session)
+        return self.coordinator.current or (None if session and session.informed else session)
 
     def _situation(self) -> object:
         """Changes whenever something has happened to the weights."""

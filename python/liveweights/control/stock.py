@@ -88,14 +88,14 @@ async def _bucket(service: Service, obj: Any, source: ops.Source, **more: Any) -
         stock_fields.check(implemented=("selector", "abort_all_requests", "disable_draft_model"))
         role = _role(stock_fields.read(obj, "selector", "all", str))
         aborts = stock_fields.read(obj, "abort_all_requests", False, bool)
-    wishes = ops.Commit(
+    asked = ops.Commit(
         version=obj.weight_version,
         in_flight="abort" if aborts else "drain",
         flush=obj.flush_cache,
         empty_cache=obj.torch_empty_cache,
         **more,
     )
-    if session := await service.stock.bucket(source, role, wishes, stock_fields.client()):
+    if session := await service.stock.bucket(source, role, asked, stock_fields.client()):
         return (
             True,
             f"Staged until /{'end_weight_update' if session.framing is Framing.BEGIN else 'continue_generation'}.",

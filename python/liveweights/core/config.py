@@ -5,7 +5,7 @@ from typing import Any
 
 _FIELDS = (
     # Attention.
-    *("num_attention_heads", "num_key_value_heads", "head_dim", "sliding_window", "use_sliding_window", "layer_types"),
+    *("num_attention_heads", "num_key_value_heads", "sliding_window", "use_sliding_window", "layer_types"),
     *("query_pre_attn_scalar", "attention_multiplier", "attn_logit_softcapping", "clip_qkv"),
     *("partial_rotary_factor", "rope_local_base_freq", "rope_interleave", "no_rope_layers"),
     # Norms, activations and scales.
@@ -42,6 +42,10 @@ def _flatten(config: Mapping[str, Any], defaults: bool = True) -> dict[str, Any]
     fields = {name: config[name] for name in _FIELDS if config.get(name) is not None} | _rope(config, defaults)
     if config.get("use_sliding_window") is False:  # Qwen's files keep a window that transformers drops as it loads.
         fields.pop("sliding_window", None)
+    # transformers renames these as it loads a file, and a model that it saves must still equal its own checkpoint.
+    if isinstance(kinds := fields.get("layer_types"), list | tuple):
+        fields["layer_types"] = ["sliding" if "sliding" in str(kind) else "other" for kind in kinds]
+    fields |= {name: "gelu" for name, value in fields.items() if value == "gelu_pytorch_tanh"}
     for part in _PARTS:
         if isinstance(config.get(part), Mapping):
             prefix = "" if part == "text_config" else f"{part}."  # Older files have the text model at the top.
@@ -59,6 +63,7 @@ def _rope(config: Mapping[str, Any], defaults: bool) -> dict[str, Any]:
         new = dict(new["full_attention"])
     scaling = {"rope_theta": config.get("rope_theta")} | new | old
     kind = old.get("rope_type") or old.get("type") or new.get("rope_type") or new.get("type")
+    kind = "longrope" if "long_factor" in scaling else kind  # Phi-3's files have called it "su" and "yarn".
     for name in ("rope_theta", "partial_rotary_factor"):
         fields[name] = scaling.pop(name, None)
     if kind or (defaults and fields["rope_theta"]):

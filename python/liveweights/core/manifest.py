@@ -99,7 +99,7 @@ class Manifest:
                     unknown.append(name)
             elif got.shape != expected.shape:
                 raise UpdateRefused(f"{name}: expected shape {expected.shape}, got {got.shape}.", Kind.SHAPE)
-            elif got.dtype != expected.dtype and not (_is_plain_float(got) and _is_plain_float(expected)):
+            elif got.dtype != expected.dtype and not (is_plain_float(got) and is_plain_float(expected)):
                 wanted, sent = dtype_name(expected.dtype), dtype_name(got.dtype)
                 raise UpdateRefused(f"{name}: expected dtype {wanted}, got {sent}.", Kind.DTYPE)
         if unknown:
@@ -160,6 +160,6 @@ class Manifest:
         )
 
 
-def _is_plain_float(spec: Spec) -> bool:
+def is_plain_float(spec: Spec) -> bool:
     """An 8-bit float means something only beside its scale, so it is never cast to or from."""
     return spec.dtype.is_floating_point and spec.dtype.itemsize > 1

@@ -1,4 +1,4 @@
-"""The weight manager in each scheduler process. Every rank runs each operation, in the same step."""
+"""The weight manager in each scheduler process. Every TP rank runs each operation in the same loop iteration."""
 
 import contextlib
 import enum
@@ -42,7 +42,8 @@ class WeightManager:
     """Takes the place of SGLang's weight updater in a scheduler process, and runs the front end's `ops` on its `Rank`.
 
     Each operation is a coroutine on the scheduler's thread. It gives the rank's work to `tasks`, so that all ranks get
-    all results or the same error, and take the same branch afterwards.
+    all results or the same error, and take the same branch afterwards: `tasks.now` runs it on this thread,
+    `tasks.later` on a helper thread, and `tasks.gather` only exchanges a value.
     """
 
     rank: Rank
@@ -51,9 +52,9 @@ class WeightManager:
     generation: Generation
     runners: Runners
     unavailable: bool = False
-    """The weights or the KV cache are not there. Like `writing`, it is the same on all ranks, and stops every step."""
+    """The weights or the KV cache are not there. It is the same on all ranks. While set, no forward pass runs."""
     writing: bool = False
-    """Serving memory is being written."""
+    """Serving memory is being written. This too is the same on all ranks, and stops every forward pass."""
     _helper: _Helper = _Helper.IDLE
 
     @property
@@ -78,7 +79,7 @@ class WeightManager:
                         "An update that ran out of time still waits for its source, such as a disk.", Kind.BUSY
                     )
                 await _HANDLERS[type(op)](self, op, outcome)
-            except Exception as error:  # One that left this coroutine would end the server.
+            except Exception as error:  # An exception that is not caught here would end the server.
                 if not isinstance(error, LiveWeightsError):
                     logger.exception("A weight operation failed.")
                     error = UpdateRefused(repr(error), Kind.INTERNAL)
@@ -95,9 +96,14 @@ class WeightManager:
             raise Conflict("No transaction is open.")
         return self.rank.transaction
 
+    @property
+    def _paused(self) -> PausedTransaction:
+        assert isinstance(self._transaction, PausedTransaction)
+        return self._transaction
+
     async def _begin(self, op: ops.Begin, outcome: Outcome) -> None:
         self.runners.require_updatable()
-        served = self.rank.model(op.role)
+        served = self.rank.resident(op.role)
         if op.base is not None:
             if None in self.tasks.gather(served.contents.digest):
                 served.combine(await self.tasks.later(served.read_each))
@@ -123,24 +129,25 @@ class WeightManager:
         outcome.gaps = ops.Gaps.worst(await self._on_helper(stage))
 
     async def _refused(self, op: ops.Refused, outcome: Outcome) -> None:
-        transaction = self._transaction
-        assert isinstance(transaction, PausedTransaction)
-        transaction.refused(op)
-        outcome.gaps = ops.Gaps.worst(self.tasks.gather(transaction.gaps()))
+        self._paused.refused(op)
+        outcome.gaps = ops.Gaps.worst(self.tasks.gather(self._paused.gaps()))
+
+    async def _recount(self, op: ops.Recount, outcome: Outcome) -> None:
+        self._paused.recount()
 
     async def _discard(self, op: ops.Discard, outcome: Outcome) -> None:
         await self.tasks.later(lambda: self.sources.discard(op.source, "The server refused the update."))
 
     async def _vote(self, op: ops.Vote, outcome: Outcome) -> None:
         transaction = self._transaction
-        if transaction.source is None:
+        if transaction.source is None:  # No bucket came, so the sender wrote to serving memory itself.
             self._hold()
             self.tasks.now(lambda: self.rank.adopt_live_writes(transaction, whole=op.adopts))
         # Each rank has read its source for itself, and may have found other deltas or another version there.
-        quick, promised = zip(*self.tasks.gather((transaction.vote_is_quick, transaction.senders_digest)), strict=True)
+        quick, senders = zip(*self.tasks.gather((transaction.vote_is_quick, transaction.senders_digest)), strict=True)
         shares = self.tasks.now(transaction.vote) if all(quick) else await self._on_helper(transaction.vote)
         transaction.digest = _digest(transaction, shares)
-        if transaction.digest and (others := set(promised) - {transaction.digest, None}):
+        if transaction.digest and (others := set(senders) - {transaction.digest, None}):
             message = f"The staged digest is {transaction.digest}, not the sender's {min(others)}."
             raise UpdateRefused(message, Kind.DIGEST)
         outcome.receipt = transaction.receipt()
@@ -148,7 +155,7 @@ class WeightManager:
     async def _commit(self, op: ops.Commit, outcome: Outcome) -> None:
         transaction, started = self._transaction, time.perf_counter()
         served, receipt = transaction.served, transaction.receipt()
-        self._settle(retract=op.in_flight == "retract")
+        self._finish_step(retract=op.in_flight == "retract")
         held_since = transaction.opened if self.writing else started
         # Should this fail half way, no step may run before the abort that marks the damage.
         self.writing = True
@@ -180,14 +187,14 @@ class WeightManager:
 
     async def _rollback(self, op: ops.Rollback, outcome: Outcome) -> None:
         started = time.perf_counter()
-        self._settle(retract=op.commit.in_flight == "retract")
-        served = self.rank.model(self.tasks.now(lambda: self.rank.rollback().role)[0])
+        self._finish_step(retract=op.commit.in_flight == "retract")
+        served = self.rank.resident(self.tasks.now(lambda: self.rank.rollback().role)[0])
         version, digest = served.contents.version, served.contents.digest
         self._switched(served.role, msgspec.structs.replace(op.commit, version=version))
         outcome.receipt = Receipt(
             version=version,
             digest=digest,
-            transaction=op.commit.epoch,
+            transaction=op.commit.epoch,  # A rollback has no id of its own, and this is unique.
             role=served.role,
             staging=served.method,
             pause_seconds=time.perf_counter() - started,
@@ -201,26 +208,26 @@ class WeightManager:
     async def _evict(self, op: ops.Evict, outcome: Outcome) -> None:
         self.generation.evict(self.unavailable or self.writing, op.unavailable)
 
-    async def _load(self, op: ops.Load, outcome: Outcome) -> None:
+    async def _report_load(self, op: ops.Load, outcome: Outcome) -> None:
         outcome.values = [self.generation.load()]
 
     async def _describe(self, op: ops.Describe, outcome: Outcome) -> None:
         outcome.manifest = self.rank.record(op.role).survey.manifest.to_wire()
 
     async def _read_digests(self, op: ops.ReadDigests, outcome: Outcome) -> None:
-        served = self.rank.model(op.role)
+        served = self.rank.resident(op.role)
         outcome.digests = served.combine(await self.tasks.later(served.read_each))
 
     async def _read_tensor(self, op: ops.ReadTensor, outcome: Outcome) -> None:
-        served = self.rank.model("target")
+        served = self.rank.resident("target")
         if served.can_fetch(op.name):
             outcome.values = served.to_rows(op.name, self.tasks.now(lambda: served.fetch(op.name, op.rows)))
         else:
             outcome.values = self.tasks.now(lambda: self.runners.read_tensor(op.name, op.rows))[0]
 
     async def _check(self, op: ops.Check, outcome: Outcome) -> None:
-        self.rank.model("target")
-        self._settle(retract=False)
+        self.rank.resident("target")
+        self._finish_step(retract=False)
         if op.action == "reset_tensors":
             self.rank.forget_contents()
         ranks = self.tasks.now(lambda: self.runners.check(op))
@@ -231,10 +238,10 @@ class WeightManager:
         tags = [tag for tag in op.tags if tag not in self.rank.released]
         if not tags:
             return
-        self._settle(retract=True)
+        self._finish_step(retract=True)
         stashes: list[Stash | None] = []
         self.tasks.now(lambda: stashes.append(self.rank.stash(tags, op.keep_weights)))
-        if KV_CACHE in tags:
+        if KV_CACHE in tags:  # Its prefixes must not be found again, just as after a commit.
             self._switched("target", ops.Commit(flush=True, epoch=op.epoch))
         self.tasks.now(lambda: self.rank.release(tags, op.keep_weights, stashes[0]))
 
@@ -266,6 +273,7 @@ class WeightManager:
             return False
         try:
             if all(self.tasks.gather(transaction.fingerprint is not None)):
+                # The begin may have undone a quantized model's repacking, which is redone before the comparison.
                 return not all(self.tasks.now(transaction.restore_packing))
             return digest_of(await self.tasks.later(served.read)) != transaction.before.digest
         except LiveWeightsError:  # It is in the log. Weights that cannot be shown to be sound are not served.
@@ -285,7 +293,8 @@ class WeightManager:
             if was is _Helper.ABANDONED:
                 await self._abort(ops.Abort(), Outcome())
 
-    def _settle(self, retract: bool) -> None:
+    def _finish_step(self, retract: bool) -> None:
+        """Wait for the last forward pass. `retract` also sends the running requests back to the queue."""
         self.tasks.now(lambda: self.generation.settle(retract))
 
     def _switched(self, role: Role, commit: ops.Commit) -> None:
@@ -296,7 +305,7 @@ class WeightManager:
     def _hold(self) -> None:
         """Stop generation until the transaction ends."""
         self.writing = True
-        self._settle(retract=False)
+        self._finish_step(retract=False)
 
     # `Engine` sends these two over a socket of their own, and SGLang catches what they raise.
 
@@ -315,7 +324,7 @@ class WeightManager:
     def _bypassed(self, request: object) -> None:
         logger.error("%s went around the tokenizer manager, and is ignored.", type(request).__name__)
 
-    # The scheduler binds these to stock's requests, which the tokenizer manager turns into operations instead.
+    # SGLang's scheduler expects these methods. None is called: the front end turns those requests into operations.
     update_weights_from_disk = update_weights_from_distributed = update_weights_from_tensor = _bypassed
     update_weights_from_ipc = init_weights_update_group = destroy_weights_update_group = _bypassed
     begin_weight_update = end_weight_update = get_weights_by_name = check_weights = _bypassed
@@ -330,25 +339,9 @@ def _digest(transaction: Transaction, shares: list[Share | None]) -> str | None:
     return digest
 
 
+# Each operation is run by the method whose `op` parameter has its type.
 _HANDLERS: dict[type, Callable[[WeightManager, Any, Outcome], Awaitable[None]]] = {
-    ops.Begin: WeightManager._begin,
-    ops.Stage: WeightManager._stage,
-    ops.Discard: WeightManager._discard,
-    ops.Refused: WeightManager._refused,
-    ops.Vote: WeightManager._vote,
-    ops.Commit: WeightManager._commit,
-    ops.Cancel: WeightManager._cancel,
-    ops.Abort: WeightManager._abort,
-    ops.Rollback: WeightManager._rollback,
-    ops.Relabel: WeightManager._relabel,
-    ops.Evict: WeightManager._evict,
-    ops.Load: WeightManager._load,
-    ops.Describe: WeightManager._describe,
-    ops.ReadDigests: WeightManager._read_digests,
-    ops.ReadTensor: WeightManager._read_tensor,
-    ops.Check: WeightManager._check,
-    ops.Release: WeightManager._release,
-    ops.Resume: WeightManager._resume,
-    ops.JoinGroup: WeightManager._join_group,
-    ops.LeaveGroup: WeightManager._leave_group,
+    method.__annotations__["op"]: method
+    for method in vars(WeightManager).values()
+    if "op" in getattr(method, "__annotations__", ())
 }

@@ -16,28 +16,29 @@ _UNKNOWN = "the tensors of a bucket whose names could not be read or matched"
 
 
 class PausedTransaction(Transaction):
-    """Owns one rank's account of which tensors have come sound, and which a refused bucket still owes.
+    """Owns one rank's record of the tensors that are missing, and of those that were refused and must come again.
 
-    The front end decides from that account whether to commit. Methods run on the same threads as `Transaction`'s.
+    The front end decides from that record whether to commit. `stage` and `stage_parameters` run on a helper thread,
+    and `refused` on the scheduler's.
     """
 
     def __init__(
         self, begin: ops.Begin, served: Served, shadow: Shadow, between_steps: BetweenSteps, *, keeps_rollback: bool
     ) -> None:
-        """`keeps_rollback` says that the shadow holds the previous weights, which a refusal should not cost."""
+        """`keeps_rollback` says that the shadow still holds the weights for a rollback."""
         super().__init__(begin, served, shadow, between_steps)
         self._keeps_rollback = keeps_rollback
         self._missing, self._owed = set(served.needed), set[str]()
-        self._sent_as: set[str] = set()
-        self._checks_first = False
+        self._names_seen: set[str] = set()
+        self._defers = False
         self._last: set[str] | None = None
         """The tensors of the last bucket, once it has been opened."""
         self._overwritten: set[str] = set()
-        """The same, once any of them may be in the shadow."""
+        """The tensors of the last bucket, once writing them to the shadow may have begun."""
 
     @property
     def defers(self) -> bool:
-        return self._checks_first
+        return self._defers
 
     def expect(self, source: ops.Source) -> None:
         super().expect(source)
@@ -56,40 +57,48 @@ class PausedTransaction(Transaction):
         """The last bucket was refused: here, on another rank, or before it reached any."""
         if not refusal.was_staged:
             self._last, self._overwritten = None, set()
-        self._owed |= self._known(refusal.names or [_UNKNOWN]) if self._last is None else self._last
+        if self._last is None:
+            self._last = self._manifest_names(refusal.names or [_UNKNOWN])
+        self._owed |= self._last
         self._missing |= self._overwritten & self.served.needed
         self.intake.forget_ties()
+
+    def recount(self) -> None:
+        """From now on it is complete only if every tensor comes again."""
+        self._missing = set(self.served.needed)
 
     def gaps(self) -> ops.Gaps:
         return ops.Gaps(missing=len(self._missing), owed=heapq.nsmallest(SHOWN, self._owed))
 
     @contextlib.contextmanager
     def _bucket(self, sent_as: Collection[str]) -> Iterator[None]:
-        self._last = names = self._known(sent_as)
+        self._last = names = self._manifest_names(sent_as)
         before = {name: self.staging.checksum(name) for name in names & self.written}
-        if not self._sent_as.isdisjoint(sent_as):  # A retry or the next version, whose tied tensors are not the last's.
+        # A repeated name means a retry or a new version, so tied tensors are not compared with earlier buckets'.
+        if not self._names_seen.isdisjoint(sent_as):
             self.intake.forget_ties()
-        # Copying checks the values in the same pass. Where a bad one would destroy something, they are read twice.
+        # Values are normally checked as they are copied. They are checked first where a bad one would overwrite a good
+        # copy or the rollback, or would stay in an optional tensor, which a complete update need not send again.
         is_first = self._keeps_rollback and not self.staging.touched
-        self._checks_first = bool(before or is_first or names & self.intake.manifest.optional)
-        self._overwritten = set() if self._checks_first else names
+        self._defers = bool(before or is_first or names & self.intake.manifest.optional)
+        self._overwritten = set() if self._defers else names
         try:
             yield
             self._overwritten = names
-            for write in self._at_commit:
+            for write in self._deferred_writes:
                 write()
             self.staging.flush()
         finally:
-            self._checks_first = False
-            self._at_commit.clear()
-        # Other values under the same name are the start of another version, which the earlier buckets are no part of.
+            self._defers = False
+            self._deferred_writes.clear()
+        # A tensor that comes again with other values starts a new version, so all the others must come again too.
         if any(self.staging.checksum(name) != checksum for name, checksum in before.items()):
-            self._missing = set(self.served.needed)
+            self.recount()
         self._missing -= names
         self._owed -= names - {_UNKNOWN}
-        self._sent_as.update(sent_as)
+        self._names_seen.update(sent_as)
 
-    def _known(self, sent_as: Collection[str]) -> set[str]:
-        """The manifest's names. A bucket that has none of them can be made up for only by a complete model."""
+    def _manifest_names(self, sent_as: Collection[str]) -> set[str]:
+        """If no name matches, `_UNKNOWN`. That stays owed for good, so only a complete model can then commit."""
         names = {part for name in sent_as for part in self.intake.manifest.parts(name)}
         return names or ({_UNKNOWN} if set(sent_as) - self.intake.manifest.ignored else set())

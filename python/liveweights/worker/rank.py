@@ -54,8 +54,8 @@ class Rank:
     _undo: Undo | None = None
     _stash: Stash | None = None
 
-    def model(self, role: Role) -> Served:
-        """For a caller that will read or write its weights."""
+    def resident(self, role: Role) -> Served:
+        """The model's record, for a caller that will read or write its weights. Raises while they are released."""
         if WEIGHTS in self.released:
             raise Conflict(f"The weights are released. {how_to_resume([WEIGHTS])}", Kind.ASLEEP)
         return self.record(role)
@@ -67,7 +67,7 @@ class Rank:
         return self.served[role]
 
     def begin(self, begin: ops.Begin) -> None:
-        served = self.model(begin.role)
+        served = self.resident(begin.role)
         parts = begin, served, self.shadow, self.between_steps
         if begin.framing is Framing.PAUSE:
             self.shadow.cover(served.survey.storages)  # Now, while the first bucket can still go in place instead.
@@ -80,10 +80,13 @@ class Rank:
 
     def adopt_live_writes(self, transaction: Transaction, whole: bool) -> None:
         """For a transaction without buckets: the sender wrote to serving memory by its own means, such as RDMA."""
-        transaction.go_in_place().run(lambda _: transaction.served.model.derive())
+        served = transaction.served
+        transaction.go_in_place().run(lambda _: served.model.derive())
+        if served.unpacked and not served.awaits_packing and served.fingerprint() == transaction.fingerprint:
+            served.unpacked = None  # Nothing was undone or written, so post-processing would run a second time.
         # Where storage is swapped nobody holds an address, so lost weights cannot have come back this way.
         if whole and not self.shadow.swaps:
-            transaction.written.update(transaction.served.survey.manifest.specs or [EVERYTHING])
+            transaction.written.update(served.survey.manifest.specs or [EVERYTHING])
 
     def committed(self, transaction: Transaction, version: str | None, digest: str | None) -> None:
         """Record a commit that has succeeded on every rank."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from liveweights.core.digest import total
+from liveweights.core.manifest import is_plain_float
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.protocol import Condition, Digests, Method, Role, worst
 from liveweights.worker.model import Addresses, Model, storages_of
@@ -49,6 +50,8 @@ class Served:
     """Tensors of unframed buckets that the loader takes only together with another, which has not come yet."""
     unpacked: Addresses | None = None
     """Set from the undoing of post-processing until it has run again, so that it never runs twice in a row."""
+    awaits_packing: bool = False
+    """Whether unframed buckets have been loaded since post-processing last ran."""
     _can_unpack: bool | None = None
     """Whether the model's `unpack` changes anything. Most quantization methods have none."""
 
@@ -56,6 +59,15 @@ class Served:
     def needed(self) -> frozenset[str]:
         """The tensors that make this rank whole. With expert parallelism, a sender may give it no others."""
         return self.survey.manifest.required - self.survey.plan.elsewhere
+
+    @functools.cached_property
+    def _maybe_repacked(self) -> frozenset[str]:
+        """In a quantized checkpoint, the tensors of the quantized modules. In any other, those with no copy plan."""
+        specs = self.survey.manifest.specs
+        quantized = {name.rpartition(".")[0] for name, spec in specs.items() if not is_plain_float(spec)}
+        if quantized and not self.survey.plan.blocks:
+            return frozenset(name for name in self.needed if name.rpartition(".")[0] in quantized)
+        return self.needed - self.survey.plan.blocks.keys()
 
     @property
     def readable(self) -> bool:
@@ -84,7 +96,7 @@ class Served:
 
     def pack(self) -> None:
         """Post-process what was loaded, and keep the addresses that CUDA graphs read."""
-        addresses, self.unpacked = self.unpacked, None
+        addresses, self.unpacked, self.awaits_packing = self.unpacked, None, False
         self.model.pack()
         if addresses:
             addresses.move_back()
@@ -95,7 +107,7 @@ class Served:
         Post-processing takes all tensors at once. So it runs, and the model is served again, when all have come.
         """
         survey = self.survey
-        if self.unpacked or survey.method != "in_place" or not (names & self.needed) - survey.plan.blocks.keys():
+        if self.unpacked or survey.method != "in_place" or names.isdisjoint(self._maybe_repacked):
             return
         if survey.repacks or self._can_unpack:
             self.unpack()
@@ -104,7 +116,7 @@ class Served:
             self.unpack()
             self._can_unpack = self.fingerprint() != before
         if survey.repacks or self._can_unpack:
-            self.unwritten |= self.needed - survey.plan.blocks.keys()
+            self.unwritten |= self._maybe_repacked
             self.condition = worst([self.condition, "unwritten"])
         else:
             self.unpacked = None

@@ -49,7 +49,7 @@ class Transaction:
         """Of the whole model as it will be served. Known once all ranks have voted."""
         self.fingerprint: object = None
         """Of the live weights at a stock begin, where no digest says what they were."""
-        self._at_commit: list[Callable[[], None]] = []
+        self._deferred_writes: list[Callable[[], None]] = []
         self._uses_loader = False
         self._confirm: Callable[[], None] = lambda: None
 
@@ -157,13 +157,14 @@ class Transaction:
         self._confirm()
         if self.writing is Writing.UNFRAMED and self._uses_loader:
             self.served.unpack_to_rewrite(self.written)
-        for write in self._at_commit:
+        for write in self._deferred_writes:
             write()
         self._confirm()
         if self.writing is Writing.DEFERRED:
             return self.staging.finish()
         self.staging.flush()
         self.written = (self.written | waiting) - self.served.unpaired.keys()
+        self.served.awaits_packing = True
         if self.served.unpacked and self.served.unwritten <= self.written:
             self.served.pack()
         return None
@@ -180,7 +181,7 @@ class Transaction:
 
     def close(self) -> None:
         """Let go of the sender's memory now. The deferred writes refer to this object, and so would outlive it."""
-        self._at_commit.clear()
+        self._deferred_writes.clear()
         self._confirm = lambda: None
 
     def receipt(self) -> Receipt:
@@ -207,6 +208,6 @@ class Transaction:
 
     def _write(self, write: Callable[[], None]) -> None:
         if self.defers:
-            self._at_commit.append(write)
+            self._deferred_writes.append(write)
         else:
             write()
