@@ -122,6 +122,34 @@ def test_integers_and_empty_tensors_are_finite(run):
     assert empty == (0, True)
 
 
+@seeded
+@given(cut_tensors(), st.integers(1, 70), st.booleans())
+def test_padded_rows_are_copied_hashed_and_patched_around_their_padding(case, pad, with_torch):
+    new, rectangles, pieces = case
+    size, old, digests = new.element_size(), new.clone(), {"old": 0, "new": 0}
+    old.view(torch.uint8).view(-1)[5 :: 37 * size] += 3
+    assume(blob := delta.encode(old.clone(), new))
+    run = (lambda jobs: scan_with_torch(jobs, CPU)) if with_torch else scan
+    for (top, bottom), (left, right) in rectangles:
+        before, after = (
+            torch.nn.functional.pad(
+                t.view(torch.uint8)[top:bottom, left * size : right * size], (0, pad * size), value=7
+            )
+            for t in (old, new)
+        )
+        stride, base, memory = new.shape[1] * size, torch.full_like(before, 7), torch.full_like(before, 7)
+        region = Region(top * stride + left * size, stride, bottom - top, (right - left) * size)
+        job = Job("w", new.dtype, region, base.untyped_storage(), 0, pad=pad * size)
+        sources = [Piece("w", new.shape, low, old.view(-1)[low:high]) for low, high in pieces]
+        digests["old"] += sum(each.digest for each in run([job._replace(source=source) for source in sources]))
+        job = job._replace(storage=memory.untyped_storage())
+        patch = digest.patch_with_torch if with_torch else digest.scan_patched
+        patch(job, base.untyped_storage(), *delta.decode(blob, Spec.of(new)))
+        digests["new"] += run([job])[0].digest
+        assert torch.equal(base, before) and torch.equal(memory, after)
+    assert [each % MODULUS for each in digests.values()] == [tensor_digest("w", old), tensor_digest("w", new)]
+
+
 def test_a_bit_a_place_or_a_name_changes_the_digest():
     tensor = random_bits((3, kernels.PAGE), torch.uint8, 0)
     others = [tensor, tensor.flip(0), tensor.roll(4), tensor.roll(8)]

@@ -49,7 +49,6 @@ def test_llama(server, update, cold, a, b):
     [("qwen3", 1, "plan"), ("qwen3_moe", 2, "plan"), ("gemma2", 1, "loader"), ("deepseek_v3", 1, "loader")],
 )
 def test_family(make_version, family, tp_size, staging):
-    # SGLang pads narrower experts on a CPU, and a plan has no place for padded rows.
     old, new = (make_version(f"seed-{seed}", family, seed, moe_intermediate_size=64) for seed in (0, 1))
     with contextlib.ExitStack() as stack:
         server = stack.push(Server(old, f"--tp-size={tp_size}"))

@@ -25,6 +25,7 @@ class Tiny:
         self.modules = [self.root]
         self.root.a, self.root.b = (nn.Parameter(torch.full((4, 6), 3.0), requires_grad=False) for _ in range(2))
         self.root.both, self.root.extra, self.root.number = torch.zeros(8, 6), torch.zeros(4, 6), 1.0
+        self.root.wide = torch.zeros(8, 7)
 
     def load(self, tensors):
         tensors = dict(tensors)
@@ -69,6 +70,10 @@ LOADERS = {
     "moves and reshapes": (lambda root, a, b: root.a.data.view(-1).copy_(a.to("cpu").clone().flatten()), "plan", True),
     "concatenates": (lambda root, a, b: root.both.copy_(torch.cat([a, b])), "plan", True),
     "reorders rows": (lambda root, a, b: [root.a.data[i].copy_(a[3 - i]) for i in range(4)], "plan", True),
+    "pads its rows": (lambda root, a, b: root.both.view(4, 12)[:, 1:7].copy_(a), "plan", True),
+    "pads two in one": (lambda root, a, b: root.wide[:, :6].copy_(torch.cat([a, b])), "plan", True),
+    "interleaves rows": (lambda root, a, b: [root.both[i::2].copy_(t) for i, t in enumerate((a, b))], "loader", True),
+    "interleaves columns": (lambda root, a, b: root.both.view(4, 12)[:, ::2].copy_(a), "loader", False),
     "derives": (derives, "loader", True),
     "computes": (lambda root, a, b: root.a.data.copy_(a + 1), "loader", False),
     "transposes": (lambda root, a, b: root.a.data.view(6, 4).copy_(a.t()), "loader", False),

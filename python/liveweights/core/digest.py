@@ -49,7 +49,7 @@ class Region(NamedTuple):
 
 
 class Job(NamedTuple):
-    """A region of the tensor `name`, held densely in `storage` from byte `at`.
+    """A region of the tensor `name`, held in `storage` from byte `at`.
 
     With a `source`, what it has of the region is first copied there, and only that is scanned.
     """
@@ -60,12 +60,19 @@ class Job(NamedTuple):
     storage: torch.UntypedStorage
     at: int
     source: Piece | None = None
+    pad: int = 0
+    """The bytes between two rows in `storage`, which are left alone."""
 
     @classmethod
     def reading(cls, piece: Piece) -> "Job":
         data, size = piece.data, piece.data.element_size()
         region = Region.dense(piece.start * size, data.nbytes)
         return cls(piece.name, data.dtype, region, data.untyped_storage(), int(data.storage_offset()) * size)
+
+    def held(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        """The region's bytes in this storage, or in one that is laid out alike, by row."""
+        _, _, rows, run = self.region
+        return as_bytes(storage).as_strided((rows, run), (run + self.pad, 1), self.at)
 
     @property
     def window(self) -> tuple[int, int]:
@@ -129,7 +136,8 @@ def _masks(dtype: torch.dtype) -> tuple[int, ...]:
 
 def _row(job: Job) -> tuple[int, ...]:
     source = job.source.data.data_ptr() if job.source else 0
-    return job.storage.data_ptr() + job.at, source, *job.region, *job.window, seed_of(job.name), *_masks(job.dtype)
+    memory, pitch = job.storage.data_ptr() + job.at, job.region.run + job.pad
+    return memory, pitch, source, *job.region, *job.window, seed_of(job.name), *_masks(job.dtype)
 
 
 def _scan_compiled(jobs: Sequence[Job]) -> list[Scan]:
@@ -159,19 +167,20 @@ def scan_with_torch(jobs: Sequence[Job], device: torch.device) -> list[Scan]:
 
 
 def patch_with_torch(job: Job, base: torch.UntypedStorage, indices: Array, steps: Array) -> None:
-    size, place = job.dtype.itemsize, slice(job.at, job.at + job.region.nbytes)
+    size = job.dtype.itemsize
     offset, stride, run = job.region.offset // size, job.region.stride // size, job.region.run // size
     within = slice(*np.searchsorted(indices, (offset, offset + job.region.rows * stride)))
     rows, columns = np.divmod(indices[within] - offset, stride)
-    places = torch.from_numpy((rows * run + columns)[columns < run])
+    places = torch.from_numpy((rows * (run + job.pad // size) + columns)[columns < run])
     values = torch.from_numpy(steps[within][columns < run].view(f"i{size}"))
-    held = as_bytes(job.storage)[place].copy_(as_bytes(base)[place]).view(values.dtype)
+    job.held(job.storage).copy_(job.held(base))
+    held = as_bytes(job.storage)[job.at :][: job.region.rows * (job.region.run + job.pad) - job.pad].view(values.dtype)
     held.index_add_(0, places.to(held.device), values.to(held.device))
 
 
 def _steps(job: Job) -> Iterator[tuple[int, torch.Tensor]]:
     """Some whole rows of the job's memory, or a part of one row, with their place in the whole tensor."""
-    memory, (offset, stride, rows, run), (low, high) = as_bytes(job.storage), job.region, job.window
+    memory, (offset, stride, rows, run), (low, high) = job.held(job.storage), job.region, job.window
     at, high = max(low, offset), min(high, offset + (rows - 1) * stride + run)
     while at < high:
         row, column = divmod(at - offset, stride)
@@ -180,7 +189,7 @@ def _steps(job: Job) -> Iterator[tuple[int, torch.Tensor]]:
             continue
         width = min(run - column, high - at, _DEVICE_CHUNK)
         count = max(1, min((high - at - run) // stride + 1, _DEVICE_CHUNK // stride)) if width == run else 1
-        yield at, memory[job.at + row * run + column :][: count * width].view(count, width)
+        yield at, memory[row : row + count, column : column + width]
         at += (count - 1) * stride + width
 
 

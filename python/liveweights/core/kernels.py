@@ -17,8 +17,8 @@ from liveweights.core.simd import LINE, fence, scan_lines, stream_line
 Array = npt.NDArray[Any]
 
 PAGE = 4096
-# The columns of the table that `scan_rows` takes. Its docstring explains the first eight, and `digest` the masks.
-MEMORY, SOURCE, OFFSET, STRIDE, ROWS, RUN, LOW, HIGH, SEED, EXPONENT, CARRY, SIGN, NAN_BYTE = range(13)
+# The columns of the table that `scan_rows` takes. Its docstring explains the first nine, and `digest` the masks.
+MEMORY, PITCH, SOURCE, OFFSET, STRIDE, ROWS, RUN, LOW, HIGH, SEED, EXPONENT, CARRY, SIGN, NAN_BYTE = range(14)
 COLUMNS = NAN_BYTE + 1
 
 _PATCH_BYTES = 128 << 10
@@ -128,7 +128,7 @@ def _run(job: Any, coefficients: Any, source: Any, memory: Any, first: Any, coun
 def scan_rows(table: Any, coefficients: Any, digests: Any, finite: Any) -> None:
     """For each job in `table`: hash the bytes at MEMORY, first copying them there from SOURCE unless that is 0.
 
-    MEMORY holds ROWS runs back to back. They belong at OFFSET, STRIDE apart, in the whole tensor, of which only the
+    MEMORY holds ROWS runs, PITCH apart. They belong at OFFSET, STRIDE apart, in the whole tensor, of which only the
     bytes from LOW to HIGH are taken. SOURCE is the address of byte LOW.
     """
     for index in range(len(table)):
@@ -139,7 +139,7 @@ def scan_rows(table: Any, coefficients: Any, digests: Any, finite: Any) -> None:
             if first >= job[HIGH]:
                 break
             at, end = max(first, job[LOW]), min(first + job[RUN], job[HIGH])
-            memory = job[MEMORY] + row * job[RUN] + at - first
+            memory = job[MEMORY] + row * job[PITCH] + at - first
             source = job[SOURCE] + at - job[LOW] if job[SOURCE] else memory
             part, seen = _run(job, coefficients, source, memory, at, end - at)
             total, flags = total + part, flags | seen
@@ -160,7 +160,7 @@ def patch_rows(job: Any, base: Any, indices: Any, steps: Any, coefficients: Any)
         first = job[OFFSET] + row * job[STRIDE]
         change = np.searchsorted(indices, first // size)
         for done in range(0, job[RUN], _PATCH_BYTES):
-            place, count = row * job[RUN] + done, min(_PATCH_BYTES, job[RUN] - done) // size
+            place, count = row * job[PITCH] + done, min(_PATCH_BYTES, job[RUN] - done) // size
             old, start = carray(pointer(base + place), count, steps.dtype), (first + done) // size
             for i in range(count):
                 buffer[i] = old[i]

@@ -101,8 +101,9 @@ def parse_dtype(name: str) -> torch.dtype:
 
 
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Between contiguous tensors, casting if need be. It is for bytes that this core will not soon read."""
-    if target.is_cpu and source.is_cpu and target.dtype == source.dtype and target.shape == source.shape:
+    """Casts if need be. It is for bytes that this core will not soon read."""
+    is_alike = target.is_cpu and source.is_cpu and target.dtype == source.dtype and target.shape == source.shape
+    if is_alike and target.is_contiguous() and source.is_contiguous():
         kernels.stream(source.data_ptr(), target.data_ptr(), target.nbytes)
     else:
         target.copy_(source)

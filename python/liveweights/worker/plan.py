@@ -22,18 +22,36 @@ def live(storage: UntypedStorage) -> UntypedStorage:
 
 
 class Span(NamedTuple):
-    """A range of bytes in a storage."""
+    """A range of bytes in a storage. With several `rows`, it repeats with `pad` other bytes in between."""
 
     storage: UntypedStorage
     start: int
     stop: int
+    rows: int = 1
+    pad: int = 0
 
     @classmethod
     def whole(cls, storage: UntypedStorage) -> "Span":
         return cls(storage, 0, storage.nbytes())
 
+    @property
+    def end(self) -> int:
+        """Of the last row."""
+        return self.stop + (self.rows - 1) * (self.stop - self.start + self.pad)
+
+    @property
+    def between_rows(self) -> "Span":
+        return Span(self.storage, self.stop, self.stop + self.pad, self.rows - 1, self.stop - self.start)
+
     def view(self, image: Image = live) -> torch.Tensor:
-        return as_bytes(image(self.storage))[self.start : self.stop]
+        memory, run = as_bytes(image(self.storage)), self.stop - self.start
+        if self.rows == 1:
+            return memory[self.start : self.stop]
+        return memory.as_strided((self.rows, run), (run + self.pad, 1), self.start)
+
+    def reading(self) -> Job:
+        run = self.stop - self.start
+        return Job("", torch.uint8, Region(0, max(run, 1), self.rows, run), self.storage, self.start, pad=self.pad)
 
 
 class Block(NamedTuple):
@@ -44,9 +62,13 @@ class Block(NamedTuple):
     at: int
     copies: int = 1
     """For the first block of a region, how many there are on all ranks. For the others, 0."""
+    pad: int = 0
+    """The bytes between two rows in `storage`, as in experts that are padded to a kernel's width."""
 
     @property
     def span(self) -> Span:
+        if self.pad:
+            return Span(self.storage, self.at, self.at + self.region.run, self.region.rows, self.pad)
         return Span(self.storage, self.at, self.at + self.region.nbytes)
 
 
@@ -94,10 +116,13 @@ class Plan:
         return functools.cache(self.gaps)
 
     def gaps(self, storage: UntypedStorage, but: frozenset[str] = frozenset()) -> list[Span]:
-        """The bytes that no tensor fills, such as padding, and those of the tensors in `but`."""
-        gaps, at = [], 0
-        filled = sorted(span[1:] for name, span in self.contents.get(storage, ()) if name not in but)
-        for start, stop in [*filled, (storage.nbytes(), 0)]:
+        """The bytes that no tensor fills, such as padding, and those of the tensors in `but`.
+
+        All bytes between a block's rows count. If another tensor lies there, the survey stages by the loader.
+        """
+        filled = [span for name, span in self.contents.get(storage, ()) if name not in but]
+        gaps, at = [span.between_rows for span in filled if span.rows > 1], 0
+        for start, stop in [*sorted((span.start, span.end) for span in filled), (storage.nbytes(), 0)]:
             if start > at:
                 gaps.append(Span(storage, at, start))
             at = max(at, stop)
@@ -105,7 +130,7 @@ class Plan:
 
     def jobs(self, name: str, image: Image, source: Piece | None = None) -> list[Job]:
         dtype = self.specs[name].dtype
-        return [Job(name, dtype, block.region, image(block.storage), block.at, source) for block in self.blocks[name]]
+        return [Job(name, dtype, b.region, image(b.storage), b.at, source, b.pad) for b in self.blocks[name]]
 
     def shares(self, names: Iterable[str], digests: Iterable[int]) -> list[Share]:
         """Add up, for each name, the digests of its `jobs`."""
@@ -140,11 +165,16 @@ def share_out(
     """Make this rank's plan, given every rank's regions, so that each element counts once in a digest."""
     blocks = {}
     for name, spec in specs.items():
-        copies = Counter(region for theirs in regions for region in theirs.get(name, ()))
+        copies = Counter(_merged(region) for theirs in regions for region in theirs.get(name, ()))
         if sum(region.nbytes for region in copies) != spec.nbytes:
             continue
         for theirs in regions[:rank]:
             for region in theirs.get(name, ()):
-                copies.pop(region, None)
-        blocks[name] = [block._replace(copies=copies.pop(block.region, 0)) for block in mine.get(name, ())]
+                copies.pop(_merged(region), None)
+        blocks[name] = [block._replace(copies=copies.pop(_merged(block.region), 0)) for block in mine.get(name, ())]
     return Plan(specs, blocks)
+
+
+def _merged(region: Region) -> Region:
+    """Adjacent rows as one run, so that a padded and a plain copy of the same bytes count as replicas."""
+    return Region.dense(region.offset, region.nbytes) if region.stride == region.run else region

@@ -19,10 +19,10 @@ class Stash:
         try:
             self._file = tempfile.TemporaryFile(dir=folder) if self._filed else None  # noqa: SIM115
             if self._file:
-                self._file.writelines(span.view().numpy().data for span in self._filed)
+                self._file.writelines(span.view().contiguous().numpy().data for span in self._filed)
                 self._file.flush()
         except OSError as error:
-            size = sum(span.stop - span.start for span in self._filed)
+            size = sum(span.view().nbytes for span in self._filed)
             message = f"Cannot keep {size} bytes in {folder}: {error.strerror}. Set LIVEWEIGHTS_STASH_FOLDER."
             raise UpdateRefused(message, Kind.MEMORY) from error
         filed = set(self._filed)
@@ -34,4 +34,7 @@ class Stash:
         if self._file:
             self._file.seek(0)
             for span in self._filed:
-                self._file.readinto(span.view().numpy().data)
+                dense = span.view().contiguous()  # The span itself, unless it has padded rows.
+                self._file.readinto(dense.numpy().data)
+                if span.rows > 1:
+                    span.view().copy_(dense)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from liveweights.core.digest import Job, Region, scan, tensor_digest
+from liveweights.core.digest import scan, tensor_digest
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import Spec
 from liveweights.errors import some
@@ -176,5 +176,4 @@ def _noise(specs: Mapping[str, Spec], sent: dict[str, int], device: torch.device
 
 def fingerprints(spans: list[Span]) -> list[int]:
     """A hash of the bytes of each."""
-    jobs = [Job("", torch.uint8, Region.dense(0, span.stop - span.start), span.storage, span.start) for span in spans]
-    return [result.digest for result in scan(jobs)]
+    return [result.digest for result in scan([span.reading() for span in spans])]

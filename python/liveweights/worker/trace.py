@@ -33,15 +33,20 @@ class Trace:
     """Tensors that reach the model through anything but a plain copy."""
 
     def record(self, target: torch.Tensor, parts: Sequence[Part]) -> None:
-        at = int(target.storage_offset()) * target.element_size()
-        plain = target.is_contiguous() and target.numel() == sum(view.numel() for _, view in parts)
+        memory = _region(target, target.element_size())
+        if memory is None or target.numel() != sum(view.numel() for _, view in parts):
+            self.computed.update(name for name, _ in parts)
+            return
+        at, pad = memory.offset, memory.stride - memory.run if memory.rows > 1 else 0
         for name, view in parts:
             region = _region(view, target.element_size())
-            if not plain or region is None or self.dtypes.setdefault(name, target.dtype) != target.dtype:
+            if region and pad:
+                region = _in_rows_of(region, memory.run)
+            if region is None or self.dtypes.setdefault(name, target.dtype) != target.dtype:
                 self.computed.add(name)
             elif region.nbytes:
-                self.blocks[name].append(Block(region, target.untyped_storage(), at))
-                at += region.nbytes
+                self.blocks[name].append(Block(region, target.untyped_storage(), at, pad=pad))
+                at += region.nbytes + region.rows * pad
 
 
 def trace(model: Model, specs: Mapping[str, Spec]) -> Trace:
@@ -96,6 +101,13 @@ class _Probe(torch.Tensor):
 
 def _without_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.like if isinstance(tensor, _Probe) else torch.empty_like(tensor, device="meta")
+
+
+def _in_rows_of(region: Region, run: int) -> Region | None:
+    """The same bytes in rows of that length, if they can be cut so."""
+    if region.rows == 1 and region.run % run == 0:
+        return Region(region.offset, run, region.run // run, run)
+    return region if region.run == run else None
 
 
 def _region(view: torch.Tensor, size: int) -> Region | None:
