@@ -35,7 +35,7 @@ _kernel = numba.njit(nogil=True, cache=True)
 
 
 class _Contexts(threading.local):
-    """Making one costs more than coding a tensor's tokens."""
+    """Each thread's zstd contexts. They are kept, since making one costs more than coding a tensor's tokens."""
 
     def __init__(self) -> None:
         self.compress = zstandard.ZstdCompressor(compression_params=_ZSTD).compress

@@ -26,16 +26,19 @@ FORMATS = (None, "flattened_bucket")
 
 
 class StreamSender:
-    """One update to a group. A frame is two collectives: two lengths, then its bytes followed by its header."""
+    """Sends one update to a group, on one of the trainer's threads, and owns its unfinished broadcasts.
+
+    A frame is two collectives: two lengths, then its bytes followed by its header.
+    """
 
     def __init__(self, group: Group, timeout: float) -> None:
         self.bytes_sent = 0
         self._group, self._timeout = group, timeout
-        self._under_way: collections.deque[list[dist.Work]] = collections.deque()
+        self._pending: collections.deque[list[dist.Work]] = collections.deque()
         self._frames = 0
 
     def slot(self) -> torch.Tensor:
-        self._settle(SLOTS - 1)
+        self._wait_until_pending(SLOTS - 1)
         return _buffer(self._group, self._frames)[: SLOT_BYTES[self._group.device.type]]
 
     def send(self, header: Header) -> None:
@@ -44,16 +47,16 @@ class StreamSender:
         frame[header.nbytes :] = encoded
         lengths = torch.tensor([header.nbytes, len(encoded)], device=frame.device)
         with _collective():
-            self._under_way.append([self._group.broadcast(lengths), self._group.broadcast(frame)])
+            self._pending.append([self._group.broadcast(lengths), self._group.broadcast(frame)])
         self._frames += 1
         self.bytes_sent += lengths.nbytes + len(frame)
         if header.last:
-            self._settle(0)
+            self._wait_until_pending(0)
 
-    def _settle(self, down_to: int) -> None:
+    def _wait_until_pending(self, at_most: int) -> None:
         with _collective():
-            while len(self._under_way) > down_to:
-                for work in self._under_way.popleft():
+            while len(self._pending) > at_most:
+                for work in self._pending.popleft():
                     self._group.wait(work, self._timeout)
 
 

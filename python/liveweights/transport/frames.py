@@ -14,12 +14,15 @@ from liveweights.errors import Kind, UpdateRefused
 MAX_ENTRIES = 1024
 MAX_HEADER_BYTES = 2 << 20
 _ALIGNMENT = 64
-# Deltas are small but cost what their tensors do. A frame goes once it has this much work, so that both ends are busy.
+# A delta is small, but applying it takes as long as its tensor is large. A frame is sent once its deltas stand for this
+# many bytes, so that the receiver works while the sender encodes more.
 _PATCHED_BYTES = 16 << 20
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class FrameEntry(msgspec.Struct, array_like=True):
+    """A piece of a tensor or of a delta, and where it lies in a frame."""
+
     name: str
     dtype: str
     shape: tuple[Count, ...]
@@ -31,6 +34,8 @@ class FrameEntry(msgspec.Struct, array_like=True):
 
 
 class Header(msgspec.Struct, array_like=True):
+    """What a frame holds. The last one has the update's digest, or an error."""
+
     entries: list[FrameEntry] = []
     nbytes: Count = 0
     last: bool = False
@@ -58,7 +63,7 @@ class Sink(Protocol):
 
 
 class Packer:
-    """Fills a sink's slots, cutting tensors where a slot ends. A tensor is not needed once `add` returns."""
+    """Fills a sink's slots on the sending thread, cutting tensors where a slot ends. `add` keeps no tensor."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink

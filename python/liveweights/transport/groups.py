@@ -25,12 +25,15 @@ _PROBE_SECONDS = 1.0
 
 @dataclass(kw_only=True)
 class Group:
+    """One process's end of a group, in a sender or a server rank. It owns the backend and the frame buffers, and one
+    thread uses it at a time."""
+
     name: str
     backend: Any
     store: Store
     device: torch.device
     release: Callable[[Any], None]
-    """Given the backend."""
+    """Shuts down the backend that it is given."""
     buffers: list[torch.Tensor] = field(default_factory=list)
     """Kept between updates, since fresh pages cost more than the transfer."""
 
@@ -54,11 +57,11 @@ class Group:
         work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.001)))
 
     def close(self) -> None:
-        """Gloo hangs up only with the backend's last reference, and an error's traceback may keep this object."""
+        """Drops the backend: gloo closes its sockets only then, and a traceback may keep this object alive."""
         last, self.backend, self.buffers = [self.backend], None, []
         if last[0] is not None:
             self.release(last[0])
-            # Dropping it waits for a collective that is stuck.
+            # On another thread, since the backend's destructor waits for a stuck collective.
             with contextlib.suppress(TimeoutError):
                 within(_PROBE_SECONDS, last.clear)
 
@@ -82,7 +85,7 @@ class Group:
 
 
 Form = Callable[[Join, Store, int, float], Group]
-"""Given the store, this process's rank and a timeout."""
+"""Forms a group from the request, the store, this process's rank and a timeout."""
 
 
 def form_own(join: Join, store: Store, rank: int, timeout: float) -> Group:
@@ -111,7 +114,7 @@ def address_toward(host: str) -> str:
 
 
 class Groups:
-    """A server rank's groups. Its methods run on helper threads."""
+    """Owns a server rank's open groups, by name. Its methods run on that rank's helper threads."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
@@ -128,7 +131,7 @@ class Groups:
             raise UpdateRefused(f"rank_offset puts a rank at {rank}, past world_size {join.world_size}.", Kind.GROUP)
         try:
             with self._forming.setdefault(join.group, threading.Lock()):
-                self._forget_the_dead()
+                self._leave_dead_groups()
                 if join.group not in self._open:
                     self._open[join.group] = join, self._form(join, rank, form)
                     return True
@@ -159,15 +162,15 @@ class Groups:
         try:
             _wait_for_listener(join.address, join.port, self.timeout)
             # The store's own timeout does not cover a listener that says nothing.
-            patience = timedelta(seconds=self.timeout)
-            store = within(self.timeout, lambda: TCPStore(join.address, join.port, join.world_size, False, patience))
+            limit = timedelta(seconds=self.timeout)
+            store = within(self.timeout, lambda: TCPStore(join.address, join.port, join.world_size, False, limit))
             return form(join, PrefixStore(join.group, store), rank, self.timeout)
         except (OSError, RuntimeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             message = f"Group {join.group!r} did not form with {join.address}:{join.port} in {self.timeout:g} seconds"
             raise UpdateRefused(f"{message}: {reason}", Kind.GROUP) from error
 
-    def _forget_the_dead(self) -> None:
+    def _leave_dead_groups(self) -> None:
         """A trainer that was killed never destroys its group, and its successor wants the name."""
         for name, (_, group) in list(self._open.items()):
             try:
@@ -179,7 +182,7 @@ class Groups:
 
 
 class GroupBroken(Exception):
-    pass
+    """A collective failed or was given up, so the group cannot be used again."""
 
 
 def _wait_for_listener(host: str, port: int, timeout: float) -> None:

@@ -36,16 +36,16 @@ def receive(
         raise
     finally:
         # Which version the peer speaks shows only in whether it sends more. The update need not wait to find out.
-        threading.Thread(target=peer.see_out, args=(reply,), daemon=True).start()
+        threading.Thread(target=peer.finish, args=(reply,), daemon=True).start()
 
 
 def _buckets(peer: "_Peer", loads: Loads, device: torch.device, cancelled: Callable[[], bool]) -> Iterator[Bucket]:
-    message = peer.take(cancelled)
+    message = peer.receive(cancelled)
     with _protocol():
         buffer = _open_buffer(loads(message), device)
     while True:
         peer.answer(b"")
-        message = peer.take(cancelled)
+        message = peer.receive(cancelled)
         with _protocol():
             if (listed := loads(message)) is None:
                 return
@@ -84,19 +84,21 @@ def _piece(buffer: torch.Tensor, listed: dict[str, Any]) -> Piece:
 
 
 class _Peer:
+    """Owns the socket to checkpoint-engine for one exchange: on a rank's helper thread, and `finish` on its own."""
+
     def __init__(self, address: str, timeout: float) -> None:
         self._timeout = timeout
-        self._owed = self._heard = False
+        self._must_reply = self._is_connected = False
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REP)
         self._socket.setsockopt(zmq.LINGER, 1000)
         self._departures: zmq.Socket[bytes] = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._socket.connect(address)
 
-    def take(self, cancelled: Callable[[], bool]) -> bytes:
+    def receive(self, cancelled: Callable[[], bool]) -> bytes:
         deadline = time.monotonic() + self._timeout
         while not self._departures.poll(0):
             if self._socket.poll(_POLL_MILLISECONDS):
-                self._owed = self._heard = True
+                self._must_reply = self._is_connected = True
                 return self._socket.recv()
             if cancelled():
                 raise Conflict("The exchange was aborted.", Kind.ABORTED)
@@ -105,11 +107,11 @@ class _Peer:
         raise UpdateRefused(f"checkpoint-engine went away, or was silent for {self._timeout:g} seconds.", Kind.SENDER)
 
     def answer(self, reply: bytes) -> None:
-        self._owed = False
+        self._must_reply = False
         self._socket.send(reply)
 
-    def see_out(self, reply: bytes) -> None:
+    def finish(self, reply: bytes) -> None:
         """Answer whatever else comes, until the peer closes its socket."""
         with self._socket, self._departures, contextlib.suppress(UpdateRefused):
-            while self._owed or (self._heard and self.take(lambda: False)):
+            while self._must_reply or (self._is_connected and self.receive(lambda: False)):
                 self.answer(reply)

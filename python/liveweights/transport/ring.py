@@ -43,7 +43,7 @@ def host_id() -> str:
 
 
 class Ring:
-    """The sender's memory, reused for every update."""
+    """Owns the shared memory in a sender or a relay, and is reused for every update."""
 
     def __init__(self) -> None:
         # In one step, as in `_accept_into`.
@@ -60,7 +60,10 @@ class Ring:
 
 
 class RingSender:
-    """One update through a ring. A reader that leaves, or stays silent for `timeout` seconds, is dropped."""
+    """Sends one update through a ring, on one thread, and owns the sockets to its readers.
+
+    A reader that leaves, or stays silent for `timeout` seconds, is dropped.
+    """
 
     def __init__(self, ring: Ring, timeout: float) -> None:
         self.address = f"liveweights-{uuid.uuid4().hex}"
@@ -88,7 +91,7 @@ class RingSender:
         self._listener.close()
 
     def slot(self) -> torch.Tensor:
-        self._settle(SLOTS - 1)
+        self._wait_until_pending(SLOTS - 1)
         return self._ring.slots[self._frames % SLOTS]
 
     def send(self, header: Header) -> None:
@@ -97,7 +100,7 @@ class RingSender:
         self._frames += 1
         self.bytes_sent += _LENGTH.size + len(encoded) + header.nbytes
         if header.last:
-            self._settle(0)
+            self._wait_until_pending(0)
 
     def close(self) -> None:
         for each in (self._listener, *self._readers):
@@ -114,14 +117,14 @@ class RingSender:
         self._readers.remove(reader)
 
     def _live_readers(self) -> int:
-        """Before the first frame, a reader has nothing to say but that it is gone."""
+        """Before the first frame, a reader's socket is readable only if it has hung up."""
         poll = select.poll()
         for reader in self._readers:
             poll.register(reader, select.POLLIN)
         return len(self._readers) - len(poll.poll(0))
 
-    def _settle(self, down_to: int) -> None:
-        while self._frames - self._acknowledged > down_to:
+    def _wait_until_pending(self, at_most: int) -> None:
+        while self._frames - self._acknowledged > at_most:
             self._with_each(lambda reader: reader.recv(1))
             self._acknowledged += 1
 
@@ -158,6 +161,8 @@ def receive(address: str, timeout: float, cancelled: Callable[[], bool]) -> Iter
 
 
 class _Reader:
+    """A server rank's end of one update, on its helper thread. It owns that rank's mapping of the ring."""
+
     def __init__(self, sender: socket.socket, timeout: float, cancelled: Callable[[], bool]) -> None:
         self._sender, self._timeout, self._cancelled = sender, timeout, cancelled
         self._slots: tuple[torch.Tensor, ...] = ()
