@@ -68,16 +68,25 @@ def test_two_ranks_fetch_each_range_once_and_read_the_log_once(ranks, bucket, pr
             assert publisher.verify(versions[int(label)]) == []
 
 
-def test_a_rank_that_cannot_read_the_deltas_gets_to_the_same_version(ranks, bucket, proxy, b, monkeypatch):
-    versions, requests = history(b.tensors, 2), itertools.count()
+@pytest.mark.parametrize("lost", ["the base's manifest", "the deltas"])
+def test_a_rank_that_cannot_take_the_deltas_gets_to_the_same_version(ranks, bucket, proxy, b, monkeypatch, lost):
+    versions, attempts = history(b.tensors, 2), itertools.count()
     url, store = stored(bucket, versions[:1])
     store.publish(versions[1], "1", keyframe=True)
-    monkeypatch.setattr(proxy, "denies", lambda request: "deltas.bin" in request.target and next(requests) == 0)
-    with ranks.publisher(timeout=60) as publisher:
+    with ranks.publisher(timeout=30) as publisher:
+        proxy.take()
         publisher.pull("0", url)
+        (manifest,) = {each.target for each in proxy.take() if each.target.endswith("manifest.json")}
+        file = "deltas.bin" if lost == "the deltas" else manifest
+
+        def only_the_first(request):
+            return request.method == "GET" and request.target.endswith(file) and next(attempts) == 0
+
+        monkeypatch.setattr(proxy, "denies", only_the_first)
         assert publisher.pull("1", url).version == "1"
         assert publisher.verify(versions[1]) == []
-    assert next(requests) == 2  # One rank was denied and read the keyframe, and the other got the deltas.
+    # One rank was denied and read the keyframe, and the other took the deltas.
+    assert {"model.safetensors", "deltas.bin"} <= {each.target.rpartition("/")[2] for each in proxy.take()}
 
 
 def test_every_pull_beside_a_pruning_writer_gets_an_answer(ranks, b, tmp_path):
