@@ -164,7 +164,7 @@ class Server:
     def reset(self):
         """Undo whatever a test left behind."""
         assert self.process.alive, self.process.log()[-5000:]
-        self.ok("/end_weight_update", abort=True)
+        self.post("/end_weight_update", abort=True)  # The released server refuses this when nothing is open.
         self.ok("/abort_weight_update")
         self.ok("/resume_memory_occupation")
         self.ok("/continue_generation")
