@@ -62,18 +62,26 @@ class Message(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class DiskSource(Message, tag="disk"):
+    """A checkpoint, at a path that the server reads, or under a name on the hub."""
+
     path: Location
 
 
 class RingSource(Message, tag="shm"):
+    """A publisher's shared memory on the server's host."""
+
     address: Annotated[str, Meta(pattern=r"^liveweights-[0-9a-f]{32}\Z")]
 
 
 class StreamSource(Message, tag="broadcast"):
+    """A publisher's broadcast, on a group that the server has joined."""
+
     group: Label
 
 
 class StoreSource(Message, tag="store"):
+    """A version in a store."""
+
     url: Location
     version: Label
 
@@ -98,23 +106,33 @@ class PublishOptions(Message, kw_only=True, omit_defaults=True):
 
 
 class Publish(PublishOptions, kw_only=True):
+    """The body of /publish_weights."""
+
     source: DiskSource | RingSource | StreamSource | StoreSource
 
 
 class Commit(Message):
+    """The body of /commit_weight_update and /extend_weight_update."""
+
     transaction: Label
 
 
 class Abort(Message):
+    """The body of /abort_weight_update."""
+
     transaction: Label | None = None
     """Without one, whichever is open."""
 
 
 class Rollback(Message):
+    """The body of /rollback_weights."""
+
     in_flight: InFlight = "keep"
 
 
 class Pull(Message):
+    """The body of /pull_weight_version."""
+
     version: Label | None = None
     """Without one, the newest."""
     store: Location | None = None
@@ -130,6 +148,8 @@ class Sleep(Struct):
 
 
 class Wake(Struct):
+    """The body of /resume_memory_occupation, another stock route."""
+
     tags: list[Label] | None = None
 
 
@@ -157,21 +177,29 @@ class Relay(Message, kw_only=True):
 
 
 class SlimePull(Struct):
+    """The body of slime's /pull_weights."""
+
     source_dir: Location
     local_checkpoint_dir: Location
     target_version: Annotated[int, Meta(ge=0, lt=10**9)]
 
 
 class PostProcess(Struct):
+    """The body of slime's /post_process_weights."""
+
     restore_weights_before_load: bool = False
     post_process_quantization: bool = False
 
 
 class OfRole(Message):
+    """The body of a request about one model."""
+
     role: Role = "target"
 
 
 class Receipt(Struct, kw_only=True):
+    """What a vote, a commit or a rollback has done."""
+
     version: str | None
     digest: str | None
     """None where the served values cannot be read back, as with quantized weights."""
@@ -192,6 +220,8 @@ class Receipt(Struct, kw_only=True):
 
 
 class ModelStatus(Struct, kw_only=True):
+    """What the target or the draft serves, and how it takes an update."""
+
     version: str | None
     digest: str | None
     manifest: str
@@ -259,6 +289,8 @@ class State(Struct, kw_only=True):
 
 
 class OpenTransaction(Struct, kw_only=True):
+    """A transaction, as a status shows it."""
+
     id: str
     owner: str
     phase: str
@@ -268,6 +300,8 @@ class OpenTransaction(Struct, kw_only=True):
 
 
 class Following(Struct, kw_only=True):
+    """How far a server is behind the store that it follows."""
+
     store: str
     newest: str | None = None
     behind: int | None = None
@@ -275,6 +309,8 @@ class Following(Struct, kw_only=True):
 
 
 class Status(State, kw_only=True):
+    """The reply of /weight_status: the ranks' state, and what the front end knows."""
+
     version: str | None
     digest: str | None
     unavailable: str | None
@@ -298,6 +334,8 @@ class Status(State, kw_only=True):
 
 
 class ManifestInfo(Struct, kw_only=True):
+    """A `core.manifest.Manifest`, as it travels."""
+
     tensors: dict[str, tuple[tuple[int, ...], str]]
     """The shape and the served dtype of each tensor."""
     optional: list[str] = []
@@ -317,11 +355,15 @@ class Digests(Struct, kw_only=True):
 
 
 class Done(Struct):
+    """The reply to a call that has only a message to give."""
+
     message: str
     success: bool = True
 
 
 class Failure(Struct, kw_only=True):
+    """An error, as it travels."""
+
     message: str
     kind: str
     status_code: int

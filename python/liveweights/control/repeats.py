@@ -13,6 +13,8 @@ _KEPT_SECONDS = 60.0
 
 
 class _Missed(NamedTuple):
+    """An answer that its client did not get."""
+
     call: object
     situation: object
     answer: Any
