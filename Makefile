@@ -1,6 +1,8 @@
 # Every target installs what it needs into .venv first.
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/python -m pip
+# The release that the tests and benchmarks run on. `make versions` installs the others beside it.
+SGLANG := sglang==0.5.23
 # Without cached bytecode every server start compiles SGLang again.
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH):$(CURDIR)/.venv/tools/bin
@@ -43,12 +45,12 @@ install: .venv/dev.done .venv/tools.done
 
 .venv/server.done: pyproject.toml
 	python3 -m venv .venv
-	$(PIP) install --quiet -e ".[sglang]"
+	$(PIP) install --quiet -e ".[sglang]" $(SGLANG)
 	touch $@
 
 # The frameworks pin their own torch and transformers, so they come without their dependencies.
 .venv/dev.done: .venv/server.done tests/frameworks.txt
-	$(PIP) install --quiet -e ".[sglang,s3,ray,dev]"
+	$(PIP) install --quiet -e ".[sglang,s3,ray,dev]" $(SGLANG)
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(PIP) install --quiet --no-deps --no-build-isolation -r tests/frameworks.txt
 	touch $@
 

@@ -7,6 +7,7 @@ from tests.server.harness import Server, run_with_sglang
 
 ANOTHER_VERSION = """
 from sglang.srt.entrypoints.engine import Engine
+from liveweights.server import register, support
 
 support.sglang_version = lambda: "0.5.24"
 register()

@@ -180,13 +180,16 @@ def test_a_selector_is_never_dropped(server, a, b):
     with connect(server, "broadcast") as sender:
         refused(sender.send(norm(b), selector="draft"), "draft")
     assert_serves(server, a)
+    accepted(server.send_tensors(b.tensors, disable_draft_model=True, weight_version="b"))
+    assert_serves(server, b)
 
 
 @row("Fields and routes that only some releases have")
 def test_what_is_new_in_1_0(server, release, a):
     reply = server.post(CHECKER, action="raw_checksum", names=[NORM])
     if release.startswith("0."):
-        refused(reply)
+        refused(reply, "names")
+        refused(server.post(CHECKER, action="raw_checksum"), "raw_checksum")
         return
     assert list(reply.json()["ranks"][0]["checksums"]) == [NORM]
     refused(server.post(CHECKER, action="raw_checksum", names=["no.such.weight"]), "no.such.weight")

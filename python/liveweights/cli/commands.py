@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
-from liveweights.cli import status, store
+from liveweights.cli import doctor, status, store
 from liveweights.cli.options import DEFAULT_URL, Key, Urls, describe
 from liveweights.protocol import InFlight, Receipt, Role
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.add_typer(store.app, name="store")
 app.command("status")(status.show)
+app.command("doctor")(doctor.doctor)
 
 Checkpoint = Annotated[str, typer.Argument(help="A checkpoint folder, or a model's name on the hub.")]
 Policy = Annotated[InFlight, typer.Option(help="What running requests do at the commit.")]

@@ -1,12 +1,13 @@
 """The hooks that run in the process of the tokenizer manager and the HTTP server. hooks.py attaches them."""
 
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from sglang.srt.entrypoints import http_server
 from sglang.srt.utils import auth
 
-from liveweights.control import web
+from liveweights.control import engine, web
 from liveweights.control.service import Service
 from liveweights.server import support
 from liveweights.server.link import LiveWeightsReqOutput, TokenizerLink, replica_count
@@ -28,14 +29,28 @@ async def continue_generation(stock: Callable[..., Awaitable[None]], tokenizer: 
     await tokenizer.liveweights.continue_generation(lambda: stock(tokenizer, obj))
 
 
-def serialize(stock: Callable[..., list[bytes]], engine: Any, tensors: Any, load_format: Any) -> list[bytes]:
+def serialize(stock: Callable[..., list[bytes]], owner: Any, tensors: Any, load_format: Any) -> list[bytes]:
     """A handle to CPU memory opens only once, so each replica gets its own."""
     copies = 1 if load_format == "flattened_bucket" else replica_count()
-    return [payload for _ in range(copies) for payload in stock(engine, tensors, load_format)]
+    return [payload for _ in range(copies) for payload in stock(owner, tensors, load_format)]
 
 
-def add_routes(server_args: Any, tokenizer_manager: Any, *args: Any, **kwargs: Any) -> None:
-    if tokenizer_manager is None:  # Only the first node of a server has one.
+def before_save(saving: Any, *args: Any, **kwargs: Any) -> None:
+    engine.before_save(saving)
+
+
+def launch_schedulers(
+    stock: Callable[..., Any], cls: type, server_args: Any, port_args: Any, run_scheduler_process_func: Any, **more: Any
+) -> Any:
+    """A framework may bring its own main function for the schedulers, which loads no plugin."""
+    run = run_scheduler_process_func
+    if getattr(run, "__module__", None) != "sglang.srt.managers.scheduler":
+        run = functools.partial(support.load_plugins_and_run, run)
+    return stock(cls, server_args, port_args, run, **more)
+
+
+def add_routes(_: None, state: Any, *args: Any, **kwargs: Any) -> None:
+    if state.tokenizer_manager is None:  # Only the first node of a server has one.
         return
     # Being installed must not open what SGLang keeps shut: some releases take no update without an admin key.
     # `liveweights serve` asks for updates, so there our routes need a key only if the server has one.
@@ -48,7 +63,7 @@ def add_routes(server_args: Any, tokenizer_manager: Any, *args: Any, **kwargs: A
         guarded.append(auth.auth_level(level)(endpoint))
         return guarded[-1]  # type: ignore[no-any-return]
 
-    web.install(http_server.app, tokenizer_manager.liveweights, as_admin)
+    web.install(http_server.app, state.tokenizer_manager.liveweights, as_admin)
     # SGLang treats a route whose mark it does not understand as open, and says nothing.
     for route in http_server.app.routes:
         if getattr(route, "endpoint", None) in guarded and _level(route.path, min(route.methods)) != level:

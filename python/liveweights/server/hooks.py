@@ -59,9 +59,17 @@ HOOKS = [
     Hook("around", f"{TOKENIZER}.continue_generation(self, obj) async", "frontend:continue_generation"),
     *(Hook("replace", f"{TOKENIZER}.{name}(self, obj, ...) async", method) for name, method in stock.METHODS.items()),
     Hook("around", f"{ENGINE}._serialize_tensors_per_rank(self, tensors, load_format)", "frontend:serialize"),
+    Hook("before", f"{ENGINE}.save_sharded_model(self, ...)", "frontend:before_save"),
+    Hook("before", f"{ENGINE}.save_remote_model(self, ...)", "frontend:before_save"),
+    Hook(
+        "around",
+        f"{ENGINE}._launch_scheduler_processes(server_args, port_args, run_scheduler_process_func, ...)",
+        "frontend:launch_schedulers",
+    ),
     # The HTTP server.
-    Hook("before", f"{HTTP}:_setup_and_run_http_server(server_args, tokenizer_manager, ...)", "frontend:add_routes"),
-    Hook("before", f"{HTTP}:_setup_and_run_http_server(...)", "requests:label_routes"),
+    # Every launcher makes this object before it serves the app. Not all of them go through SGLang's own set-up.
+    Hook("after", f"{HTTP}:_GlobalState.__init__(self, tokenizer_manager, ...)", "frontend:add_routes"),
+    Hook("after", f"{HTTP}:_GlobalState.__init__(...)", "requests:label_routes"),
     Hook("before", f"{HTTP}:_wait_and_warmup(...)", "frontend:wait_for_the_store"),
     METRICS,
 ]

@@ -3,6 +3,7 @@
 import importlib.metadata
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,6 +82,14 @@ def load() -> None:
     is_loaded = True
     if version not in TESTED:
         _warn_once(f"liveweights is untested with SGLang {version}. It has all that the plugin needs, so it is hooked.")
+
+
+def load_plugins_and_run(main: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """The start of a process that SGLang has spawned. It is here because this module imports before any adapter."""
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    main(*args, **kwargs)
 
 
 def sglang_version() -> str:

@@ -17,6 +17,7 @@ TESTED = ("0.5.15.post1", "0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1")
 def adapters() -> "list[Adapter]":
     """The oldest first: each module builds on what the one before it has added."""
     # Imported late, because the CPU platform imports this package from the middle of SGLang's imports.
-    from liveweights.server.releases import since_1_0, until_0_5_15, until_0_5_20, until_0_5_23
+    from liveweights.server.releases import forks, since_1_0, until_0_5_15, until_0_5_20, until_0_5_23
 
-    return [*until_0_5_15.ADAPTERS, *until_0_5_20.ADAPTERS, *until_0_5_23.ADAPTERS, *since_1_0.ADAPTERS]
+    modules = until_0_5_15, until_0_5_20, until_0_5_23, since_1_0, forks
+    return [adapter for module in modules for adapter in module.ADAPTERS]

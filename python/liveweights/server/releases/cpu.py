@@ -20,8 +20,11 @@ def defines(target: str) -> bool:
 
 def thread_binding() -> str:
     """The function that binds a scheduler's threads. In 0.5.15 it is a method of the model runner."""
-    function = "utils.numa_utils:init_threads_binding"
-    return function if defines(function) else "model_executor.model_runner:ModelRunner.init_threads_binding"
+    function, method = (
+        "utils.numa_utils:init_threads_binding",
+        "model_executor.model_runner:ModelRunner.init_threads_binding",
+    )
+    return method if not defines(function) and defines(method) else function
 
 
 class NamesItsPools(SRTPlatform):

@@ -272,3 +272,21 @@ def ready_route() -> None:
     @around("utils.auth:decide_request_auth")
     def decide(stock_decide: Callable[..., Any], *, path: str, **more: Any) -> Any:
         return stock_decide(path="/health" if path == "/ready" else path, **more)
+
+
+_CONFIGURE = "managers.scheduler:configure_scheduler_process"
+
+
+@ADAPTERS.add(when=f"{SCHEDULER}.cur_batch", uses=[f"{_CONFIGURE}(server_args, gpu_id, ...)", f"{SCHEDULER}.ps"])
+def names_that_areal_uses() -> None:
+    """AReaL's main function for a scheduler was written for 0.5.10, and this is the nearest release to that."""
+
+    @define("managers.scheduler:configure_scheduler")
+    def configure_scheduler(server_args: Any, tp_rank: int, *other_ranks: int | None) -> Any:
+        # The GPU decides only the CPU affinity, which AReaL sets again itself.
+        return probe.find(_CONFIGURE)(server_args, server_args.base_gpu_id, tp_rank, *other_ranks)
+
+    @around(f"{SCHEDULER}.init_model_config")
+    def name_ranks(init: Callable[[Any], None], scheduler: Any) -> None:
+        vars(scheduler).update({name: getattr(scheduler.ps, name) for name in ("tp_rank", "dp_rank", "tp_size")})
+        init(scheduler)

@@ -14,7 +14,6 @@ from liveweights.server.releases.adapter import Adapters, around, define, post_r
 ADAPTERS = Adapters()
 
 Selector = Literal["target", "draft", "all"]
-_TENSOR, _BROADCAST = f"{MESSAGES}:UpdateWeightsFromTensorReqInput", f"{MESSAGES}:UpdateWeightsFromDistributedReqInput"
 _CHECK = f"{MESSAGES}:CheckWeightsReqInput"
 
 
@@ -55,34 +54,6 @@ def begin_and_end() -> None:
 
     add("begin_weight_update", "BeginWeightUpdateReqInput", ("selector", Selector, "all"))
     add("end_weight_update", "EndWeightUpdateReqInput")
-
-
-@ADAPTERS.add(
-    f"{_TENSOR}.selector",
-    f"{_BROADCAST}.selector",
-    uses=[
-        f"{_TENSOR}.disable_draft_model",
-        f"{HTTP}:update_weights_from_tensor(obj, request)",
-        f"{HTTP}:update_weights_from_distributed(obj, request)",
-    ],
-)
-def selectors() -> None:
-    """The routes would drop `selector`, and write the target when the caller meant the draft."""
-    tensor = _request_type("UpdateWeightsFromTensorReqInput", _TENSOR, ("selector", Selector, "all"))
-    broadcast = _request_type("UpdateWeightsFromDistributedReqInput", _BROADCAST, ("selector", Selector, "all"))
-    # Callers in the server's process go on making SGLang's own types.
-    put(f"{_TENSOR}.selector", property(lambda obj: "target" if obj.disable_draft_model else "all"))
-    put(f"{_BROADCAST}.selector", "all")
-
-    async def update_from_tensor(obj: Any, request: Any) -> Any:
-        if obj.disable_draft_model:
-            if obj.selector == "draft":
-                return _reply(False, "disable_draft_model means the target only, and selector is 'draft'.")
-            obj.selector = "target"
-        return await probe.find(f"{HTTP}:update_weights_from_tensor")(obj, request)
-
-    post_route("/update_weights_from_tensor", tensor, update_from_tensor)
-    post_route("/update_weights_from_distributed", broadcast, probe.find(f"{HTTP}:update_weights_from_distributed"))
 
 
 @ADAPTERS.add(

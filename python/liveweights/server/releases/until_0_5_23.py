@@ -1,11 +1,15 @@
 """Adapters for 0.5.23 and the releases before it."""
 
 import contextlib
+import importlib
+import sys
 from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from liveweights.errors import UpdateRefused
-from liveweights.server.needs import CHANNELS, EXPORTER, MESSAGES, RUNNER, SCHEDULER
+from liveweights.server.needs import CHANNELS, EXPORTER, RUNNER, SCHEDULER
 from liveweights.server.releases.adapter import Adapters, around, define, put
 
 ADAPTERS = Adapters()
@@ -35,14 +39,23 @@ def loading_needs_no_scope() -> None:
 
 @ADAPTERS.add(
     f"{RUNNER}.check_weights(self, names=, ...)",
-    f"{MESSAGES}:CheckWeightsReqInput.names",
     uses=[f"{RUNNER}.check_weights(self, action, ...)"],
 )
 def no_raw_checksum() -> None:
-    put(f"{MESSAGES}:CheckWeightsReqInput.names", None)
-
     @around(f"{RUNNER}.check_weights")
     def check(stock: Callable[..., Any], runner: Any, action: str, *args: Any, names: Any = None, **more: Any) -> Any:
         if action == "raw_checksum":
             raise UpdateRefused("This SGLang has no action 'raw_checksum'. Use 'checksum'.")
         return stock(runner, action, *args, **more)
+
+
+@ADAPTERS.add(when=SCHEDULER)
+def moved_kernel() -> None:
+    """caches.py imports it only for the GPU models that use it, so it is looked for without being imported."""
+    if not Path(sys.modules["sglang"].__path__[0], "kernels/ops/gemm/hc_mix_splitk.py").exists():
+
+        def permute_pad_up_weight(*args: Any) -> Any:
+            return importlib.import_module("sglang.kernels.ops.elementwise.hc_mix").permute_pad_up_weight(*args)
+
+        module: Any = SimpleNamespace(permute_pad_up_weight=permute_pad_up_weight)
+        sys.modules["sglang.kernels.ops.gemm.hc_mix_splitk"] = module
