@@ -102,7 +102,7 @@ def _holds_byte(source: Any, count: Any, byte: Any) -> Any:
 @njit(inline="always")
 def _run(job: Any, coefficients: Any, source: Any, memory: Any, first: Any, count: Any) -> Any:
     """Hash `count` bytes that belong at `first` in the whole tensor, on their way from `source` to `memory`."""
-    exponent, carry = _U(job[EXPONENT]), _U(job[CARRY])
+    exponent, carry, sign, nan_byte = _U(job[EXPONENT]), _U(job[CARRY]), _U(job[SIGN]), np.uint8(job[NAN_BYTE])
     total = flags = _U(0)
     done = 0
     while done < count:
@@ -118,10 +118,9 @@ def _run(job: Any, coefficients: Any, source: Any, memory: Any, first: Any, coun
             part, seen = _words(source + done, memory + done, size // 8, factors, exponent, carry)
         total += part * page_key(_U(job[SEED]), _U(at // PAGE))
         flags |= seen
-        if job[NAN_BYTE] and _holds_byte(source + done, size, np.uint8(job[NAN_BYTE])):
-            flags |= _U(job[SIGN])
         done += size
-    return total, flags & _U(job[SIGN])
+    # A pass of its own, so that the loop above has no branch for it.
+    return total, (flags & sign) | _U(nan_byte != 0 and _holds_byte(source, count, nan_byte))
 
 
 @njit(nogil=True, cache=True)
