@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -24,7 +24,7 @@ from liveweights.trainer.decision import Decision, Rolling, staging_of
 from liveweights.trainer.remote import uses_nccl
 from liveweights.transport.frames import Outgoing
 
-Specs = dict[str, Spec] | None
+Specs = Mapping[str, Spec] | None
 """The shapes and dtypes that a stream will have. None for an iterator, which does not say in advance."""
 
 
