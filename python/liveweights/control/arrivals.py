@@ -5,6 +5,7 @@ request stops waiting, and is answered as aborted at the point where it would ha
 """
 
 import asyncio
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -45,11 +46,13 @@ class Arrivals(asyncio.Condition):
     def __init__(self) -> None:
         super().__init__()
         self.unsent: set[Arrival] = set()
-        self._holder: asyncio.Task[Any] | None = None
+        self._holder: weakref.ref[Any] | None = None
+        """The last task to take the lock. `Engine` ends a call by dropping its generator, which the task refers to."""
+        self._event_loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> None:
         await self.acquire()
-        self._holder = asyncio.current_task()
+        self._holder, self._event_loop = weakref.ref(asyncio.current_task()), asyncio.get_running_loop()
 
     async def wait_for(self, predicate: Callable[[], T]) -> Any:
         result = await super().wait_for(lambda: predicate() or is_aborted())
@@ -60,7 +63,7 @@ class Arrivals(asyncio.Condition):
     def abort(self, rid: str | None) -> None:
         """Mark the request with this id, or all of them."""
         # A pause in mode "abort" holds this lock and repeats its abort. What arrives meanwhile waits for the continue.
-        is_pausing = self.locked() and self._holder is asyncio.current_task()
+        is_pausing = self.locked() and self._holder is not None and self._holder() is asyncio.current_task()
         marked = [
             arrival
             for arrival in self.unsent
@@ -69,8 +72,8 @@ class Arrivals(asyncio.Condition):
         for arrival in marked:
             arrival.aborted_rids |= arrival.rids if rid is None else {rid}
             arrival.is_aborted = arrival.aborted_rids == arrival.rids
-        if self._holder and any(not arrival.is_past_pause for arrival in marked):
-            asyncio.run_coroutine_threadsafe(self._wake(), self._holder.get_loop())
+        if self._event_loop and any(not arrival.is_past_pause for arrival in marked):
+            asyncio.run_coroutine_threadsafe(self._wake(), self._event_loop)
 
     async def _wake(self) -> None:
         async with self:
