@@ -214,3 +214,13 @@ def test_replicas_fetch_each_file_once_and_leave_no_spool(tmp_path, monkeypatch)
         assert [server.token(), server.token()] == [toy.token(versions[2])] * 2
     assert len(set(reads)) == len(reads) == 6  # Three manifests, a keyframe and two files of deltas.
     assert os.listdir(tmp_path / f"liveweights-spool-{os.getuid()}") == []
+
+
+def test_a_follower_keeps_sound_weights_whose_record_is_damaged_later(tmp_path):
+    store = Store(tmp_path)
+    for seed in (1, 2):
+        store.publish(toy.weights(seed), seed)
+    with StandIn(follow=str(tmp_path), follow_seconds=0.02) as server:
+        max(tmp_path.glob("log/*.json")).write_text("damaged")
+        until(lambda: server.status()["following"]["error"])
+        assert (server.status()["version"], server.token()) == ("2", toy.token(toy.weights(2)))

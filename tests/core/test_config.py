@@ -64,3 +64,11 @@ def test_what_does_not_change_the_output_is_no_difference():
     trained = {"use_cache": False, "attention_dropout": 0.1, "pad_token_id": 3, "max_position_embeddings": 99}
     assert differences(as_5(name, plain), as_5(name, plain | trained), {}) == {}
     assert differences(plain, {}, {}) == differences({}, plain, {}) == {}
+
+
+def test_a_vision_tower_is_compared_with_the_servers_tower():
+    served = transformers.LlavaConfig().to_dict()
+    assert differences(served, served["vision_config"], {}) == {}
+    assert list(differences(served, served["vision_config"] | {"hidden_act": "relu"}, {})) == [
+        "vision_config.hidden_act"
+    ]

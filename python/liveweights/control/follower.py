@@ -69,10 +69,8 @@ class Follower:
             self._versions, self._reached, self._error, self._failures = log.listed, log.listed[-1], None, {}
         return receipt
 
-    async def publish(self, request: Publish) -> Receipt:
-        """Any update. If its source is a store, the label is resolved here, once for all ranks."""
-        if not isinstance(source := request.source, StoreSource):
-            return await self._coordinator.publish(request)
+    async def publish(self, request: Publish, source: StoreSource) -> Receipt:
+        """For /publish_weights from a store. The label is resolved here, once for all ranks."""
         log = await _read_log(source.url)
         return await self._publish(request, source.url, log, log.find(source.version))
 
@@ -116,6 +114,8 @@ class Follower:
         # After a wake, or a failed write in place, any version is better than none.
         is_lost = state.weights != "ready" and state.models["target"].digest is None
         wanted = self._after(None if is_lost else self._reached)[::-1]
+        if not is_lost and self._reached and self._reached.number in log.damaged:  # What is served is still sound.
+            wanted = [record for record in wanted if record.time > self._reached.time]
         for record in wanted:
             if record not in self._failures:
                 return record
@@ -129,7 +129,7 @@ class Follower:
             self._failures.clear()
         elif state.models["target"].staging == "in_place":
             # Failing again would destroy the weights being served, so the version must first read without an error.
-            if self._failures[wanted[0]].kind != Kind.STORE:
+            if self._failures[wanted[0]].kind not in (Kind.STORE, Kind.UNAVAILABLE, Kind.INTERNAL):
                 return None
             tensors = await asyncio.to_thread(Reader(open_log(url).backend).tensors, log.chain(wanted[0]))
             await asyncio.to_thread(sum, (1 for _ in tensors))

@@ -33,7 +33,7 @@ class Route(NamedTuple):
 
 
 ROUTES = {
-    "/publish_weights": Route(protocol.Publish, lambda service, body: service.follower.publish(body), updates=True),
+    "/publish_weights": Route(protocol.Publish, Service.publish, updates=True),
     "/commit_weight_update": Route(protocol.Commit, lambda service, body: service.coordinator.commit(body)),
     "/abort_weight_update": Route(protocol.Abort, Service.abort),
     "/extend_weight_update": Route(protocol.Commit, lambda service, body: service.coordinator.extend(body)),

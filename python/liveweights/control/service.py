@@ -111,6 +111,11 @@ class Service:
             revision=protocol.REVISION,
         )
 
+    async def publish(self, request: protocol.Publish) -> protocol.Receipt:
+        if isinstance(request.source, protocol.StoreSource):
+            return await self.follower.publish(request, request.source)
+        return await self.coordinator.publish(request)
+
     async def abort(self, request: protocol.Abort) -> Done:
         transaction = self._transaction
         if transaction is None or request.transaction not in (None, transaction.id):

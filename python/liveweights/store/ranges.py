@@ -1,11 +1,14 @@
 """Turn many small reads into a few large ones, which run in parallel. A bucket charges a round trip for each."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
+
+from liveweights.transport.threads import spawn
 
 Span = tuple[str, int, int]
 """A file's path, and the start and end of some bytes in it."""
@@ -36,13 +39,19 @@ def read_spans(read: Read, spans: Sequence[Span]) -> Iterator[memoryview]:
     """
     ranges, covers = _plan(spans)
     fetched: dict[int, Future[bytes | memoryview]] = {}
-    pool, requested = ThreadPoolExecutor(PARALLEL, "liveweights-read"), 0
+    slots, is_over, requested = threading.Semaphore(PARALLEL), threading.Event(), 0
+
+    # Not a ThreadPoolExecutor, which takes no work once the main thread has ended, as when a last save runs.
+    def fetch(wanted: _Range) -> bytes | memoryview:
+        with slots:
+            return b"" if is_over.is_set() else read(wanted.path, wanted.start, wanted.end)
+
     try:
         for (_, start, end), cover in zip(spans, covers, strict=True):
             result, size = np.empty(end - start, np.uint8).data, 0
             for each in cover:
                 for ahead in ranges[requested : each.number + READ_AHEAD]:
-                    fetched[ahead.number] = pool.submit(read, ahead.path, ahead.start, ahead.end)
+                    fetched[ahead.number] = spawn(fetch, ahead)
                     requested += 1
                 part = memoryview(fetched[each.number].result())[max(start - each.start, 0) : end - each.start]
                 result[size : size + len(part)] = part
@@ -52,7 +61,7 @@ def read_spans(read: Read, spans: Sequence[Span]) -> Iterator[memoryview]:
                     del fetched[each.number]
             yield result[:size]
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        is_over.set()
 
 
 def _plan(spans: Sequence[Span]) -> tuple[list[_Range], list[list[_Range]]]:

@@ -1,7 +1,6 @@
 """Read stored versions, one checked tensor at a time."""
 
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -13,6 +12,7 @@ from liveweights.store.backend import Backend
 from liveweights.store.format import MANIFEST, Entry, Extent, Record, StoredManifest, checksum, unseal
 from liveweights.store.ranges import PARALLEL, read_spans
 from liveweights.store.spool import Spool
+from liveweights.transport.threads import spawn
 
 Part = tuple[Record, Extent, str]
 """Some bytes of a version, and the name of their tensor."""
@@ -46,8 +46,10 @@ class Reader:
 
     def parts(self, chain: Sequence[Record], names: Collection[str] | None = None) -> dict[str, list[Part]]:
         """What each of those tensors is built from: its last whole values, then the deltas since."""
-        with ThreadPoolExecutor(PARALLEL) as pool:
-            links = list(zip(chain, pool.map(self.manifest, chain), strict=True))[::-1]
+        for start in range(0, len(chain), PARALLEL):
+            for reading in [spawn(self.manifest, record) for record in chain[start : start + PARALLEL]]:
+                reading.result()
+        links = [(record, self.manifest(record)) for record in reversed(chain)]
         parts: dict[str, list[Part]] = {name: [] for name in links[0][1].tensors if names is None or name in names}
         for name, found in parts.items():
             for record, manifest in links:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ import torch
 from liveweights.core.tensors import Bucket, Feed, Spec, buckets_of
 from liveweights.errors import Kind, UpdateRefused, some
 from liveweights.transport.mapped import MappedFile
+
+logger = logging.getLogger(__name__)
 
 # In order of preference. A Trainer's optimizer.pt and training_args.bin match none of them.
 _LAYOUTS = (("model.safetensors", "*.safetensors"), ("pytorch_model.bin", "pytorch_model*.bin"))
@@ -174,12 +177,11 @@ def _refuse_a_second_save(folder: Path, read: list[MappedFile], tensors: dict[st
             continue
         try:
             if path.stat().st_mtime_ns < newest:
+                if path.name in _ADAPTER_FILES:  # The weights may be its merge, or a copy may have changed the times.
+                    logger.warning("%s is read without %s, which is older.", first, path.name)
                 continue
             other = MappedFile(path)
-        except (
-            OSError,
-            UpdateRefused,
-        ):  # Such as a pointer that Git LFS has not fetched: not a way to read the folder.
+        except (OSError, UpdateRefused):  # Such as a pointer that Git LFS has not fetched, which nobody could read.
             continue
         if path.name in _ADAPTER_FILES:
             if _is_trained(other.tensors):
