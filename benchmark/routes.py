@@ -17,11 +17,11 @@ SENDERS = {
 }
 
 
-def compare(label, contestants):
+def compare(label, contestants, at_most=0.1):
     stock, *ours = rig.race(contestants, ROUNDS).items()
     for name, seconds in ours:
         line = f"{label}{name}: {ms(seconds)} against {ms(stock[1])}"
-        judge(line, seconds / stock[1] - 1, at_most=0.1, form="{:+.0%}")
+        judge(line, seconds / stock[1] - 1, at_most=at_most, form="{:+.0%}")
 
 
 def sending(sender, parts, frame):
@@ -31,6 +31,20 @@ def sending(sender, parts, frame):
                 succeeded(sender.send(part, flush_cache=False))
 
     return update
+
+
+@contextlib.contextmanager
+def pause(url):
+    """As slime, AReaL and verl frame an update. With the plugin it is one transaction, which the continue commits."""
+    rig.call(url, "/pause_generation")
+    yield
+    rig.call(url, "/continue_generation")
+
+
+@contextlib.contextmanager
+def pause_and_transaction(url):
+    with pause(url), transaction(url):
+        yield
 
 
 def main():
@@ -53,6 +67,11 @@ def main():
                         ", no begin": sending(to_us, parts, contextlib.nullcontext),
                     }
                     compare(f"{route} in {count}", contestants)
+                    paused = {
+                        "stock": sending(to_stock, parts, pause_and_transaction),
+                        "": sending(to_us, parts, pause),
+                    }
+                    compare(f"{route} in {count}, pause to continue", paused, at_most=0)
         assert rig.generate(ours.url, 4) == rig.generate(theirs.url, 4)
 
 
