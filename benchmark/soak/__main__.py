@@ -51,13 +51,16 @@ def run(folder, updates, random):
         Trainer(server, folder / "store", random) as trainer,
     ):
         load = referee.Load(server, clients=3)
+        # Each action runs once before chance takes over, so that a short run meets them all.
+        first_updates, first_mishaps = list(trainer.updates), list(trainer.mishaps)
         try:
             for step in track(range(updates), "Updating"):
                 version, other = random.sample(versions, 2)
-                actions, label = [trainer.choose(trainer.updates)], f"{step}/{version.label}"
+                actions = [first_updates.pop() if first_updates else trainer.choose(trainer.updates)]
+                label = f"{step}/{version.label}"
                 actions[0](version, label)
-                if random.random() < 0.3:
-                    actions.append(trainer.choose(trainer.mishaps))
+                if first_mishaps or random.random() < 0.3:
+                    actions.append(first_mishaps.pop() if first_mishaps else trainer.choose(trainer.mishaps))
                     actions[1](other)
                 assert (trainer.publisher.status().version, trainer.publisher.verify(version.tensors)) == (label, [])
                 done.update(action.__name__ for action in actions)
@@ -68,7 +71,7 @@ def run(folder, updates, random):
             raise
         finally:
             answers = load.stop()
-    return done, referee.judge(answers, models, trainer.outages), samples
+    return done + trainer.races, referee.judge(answers, models, trainer.outages), samples
 
 
 def draw(steps, series):
