@@ -160,9 +160,9 @@ class Follower:
             return None
         model = state.models["target"]
         # A record's own digest is the server's only if they hold the same names and dtypes.
-        matches = [(record, model.digest) for record in self._versions if record.digest == model.digest]
-        matches += [(record, digest) for record, digest in self._pulled if model.digest in (None, digest)]
-        return next((match for match in matches if match[0].label == model.version), None)
+        same = [(record, model.digest) for record in self._versions if record.digest == model.digest]
+        pulled = [(record, digest) for record, digest in self._pulled if model.digest in (None, digest)]
+        return next((match for match in (*same, *pulled) if match[0].label == model.version), None)
 
     def _after(self, record: Record | None) -> list[Record]:
         """The listed versions that are later than this one, oldest first."""

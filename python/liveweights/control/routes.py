@@ -82,7 +82,7 @@ def _decode(body: bytes, request: type) -> Any:
     if len(body) > MAX_BODY_BYTES:
         raise UpdateRefused(f"A request has at most {MAX_BODY_BYTES} bytes. Tensors do not travel in it.", Kind.LIMIT)
     try:
-        decoded = msgspec.json.decode(body or b"{}", type=request)
+        decoded: Any = msgspec.json.decode(body or b"{}", type=request)
         # Our own types refuse unknown fields. Those of stock's and the frameworks' routes would drop them.
         if request is not Nothing and not isinstance(decoded, protocol.Message):
             fields = msgspec.json.decode(body or b"{}").items()

@@ -151,6 +151,7 @@ class StockCalls:
 
     async def end_pause(self, client: str) -> str | None:
         """Decide the session under the pause. Returns why it was dropped, unless that is known. Takes the lock."""
+        session: Session | None
         if self.pause_session:
             async with self.lock:
                 if (session := self.pause_session) and session.gaps.missing and not self._is_senders(session, client):

@@ -3,7 +3,7 @@
 import os
 import weakref
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -95,7 +95,7 @@ def _load_safetensors(path: str, size: int) -> tuple[dict[str, torch.Tensor], li
         header = msgspec.json.decode(file.read(length))
     header.pop("__metadata__", None)
     listed = msgspec.convert(header, dict[str, _Listed])
-    memory = torch.UntypedStorage.from_file(path, shared=False, nbytes=size)
+    memory: Any = torch.UntypedStorage.from_file(path, shared=False, nbytes=size)
     tensors, end = {}, 0
     for name, each in sorted(listed.items(), key=lambda pair: pair[1].data_offsets):
         if each.dtype not in _DTYPES:
@@ -107,7 +107,8 @@ def _load_safetensors(path: str, size: int) -> tuple[dict[str, torch.Tensor], li
         if each.data_offsets != (start, end) or 8 + length + end > size:
             raise ValueError(f"{name} does not lie where the header says")
         own = memory[8 + length + start : 8 + length + end]
-        tensors[name] = torch.empty(0, dtype=spec.dtype, device="cpu").set_(own, 0, spec.shape)
+        empty: Any = torch.empty(0, dtype=spec.dtype, device="cpu")  # Torch's annotations demand strides.
+        tensors[name] = empty.set_(own, 0, spec.shape)
     if 8 + length + end != size:
         raise ValueError(f"its header accounts for {8 + length + end} of its {size} bytes")
     return tensors, [memory]
