@@ -22,7 +22,9 @@ def released(tmp_path_factory):
     """`root` is its checkout, and `env` makes a process import it, entry points included, in place of today's code."""
     root = tmp_path_factory.mktemp("released")
     archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    assert archive.returncode == 0, f"These tests need the commit {RELEASE}; try `git fetch --unshallow`."
+    if archive.returncode and (ROOT / ".git/shallow").exists():
+        pytest.skip(f"These tests need the commit {RELEASE}. Run `git fetch --unshallow`.")
+    assert archive.returncode == 0, archive.stderr
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(root)
 
