@@ -51,7 +51,7 @@ def test_one_commit_outweighs_many_lost_votes_unless_it_awaits_its_check(start, 
     first.publish(W2, "2", rolling=None if was_checked is None else Rolling(check=bool))
     # A successor cannot know that the check passed, since no second batch committed.
     expected, label = (W2, "2") if was_checked is None else (W1, "1")
-    found = connect(servers[::-1] if was_checked is None else servers[:2]).level(store=str(tmp_path))
+    found = connect(servers[::-1]).level(store=tmp_path)
     assert (found.version, found.behind) == (label, {})
     assert_serve(servers, expected, label)
 
@@ -136,6 +136,21 @@ def test_a_slow_server_whose_scheduler_answers_gets_the_whole_timeout(start, con
     publisher.servers[0].before["/rollback_weights"] = lambda: time.sleep(1.5 * PATIENCE)
     assert publisher.rollback().failed == {}
     assert_serve(servers, W0, "default")
+
+
+def test_a_checked_commit_stays_when_the_last_server_has_lost_its_vote(start, connect):
+    first = connect(servers := start(3))
+    first.servers[2].before["/commit_weight_update"] = lambda: servers[2].post("/abort_weight_update")
+    first.publish(W1, "1", rolling=Rolling(2, bool))
+    assert connect(servers[::-1]).level(W1).caught_up == [servers[2].url]
+    assert_serve(servers, W1, "1")
+
+
+def test_a_scheduler_that_is_busy_releasing_its_memory_is_not_taken_for_frozen(stack):
+    slow, prompt = (stack.enter_context(StandIn()) for _ in range(2))
+    slow.schedulers[0].pause = lambda tag: time.sleep(PATIENCE)
+    stack.enter_context(Publisher([slow.url, prompt.url], patience=PATIENCE)).sleep()
+    assert slow.status()["weights"] == "released"
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ STREAM_BROKE = (Kind.SENDER, Kind.GROUP)
 LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2.0)
 _CONNECT_SECONDS = 10.0
 _FAILURES_SHOWN = 4
+_BLOCKS_THE_SCHEDULER = ("/release_memory_occupation", "/resume_memory_occupation")
 
 
 def deadlines(seconds: float) -> httpx.Timeout:
@@ -167,6 +168,11 @@ class Quorum:
         return self.successes(poll(servers, self.patience))
 
     def ask(self, servers: Iterable[Server], path: str, body: Any, reply: type[T]) -> dict[Server, T]:
+        if path in _BLOCKS_THE_SCHEDULER and len(self.servers) > 1:
+            # A healthy scheduler is silent while it saves or restores weights, so it is tested only beforehand.
+            self.failed |= (silent := frozen(servers := list(servers), self.patience))
+            awake = (server for server in servers if server not in silent)
+            return self.successes(on_each(awake, lambda server: server.call(path, body, reply)))
         return self.successes(self.run(servers, lambda server: server.call(path, body, reply)))
 
     def run(self, servers: Iterable[Server], work: Callable[[Server], T]) -> dict[Server, T | LiveWeightsError]:

@@ -192,7 +192,9 @@ class Publisher:
         def run(*gathered: Any) -> Leveling:
             options, quorum = protocol.checked(PublishOptions, in_flight=in_flight, owner=self.owner), self._quorum()
             found = recovery.recover(quorum, quorum.statuses(), lambda of: of.startswith(_OWNER_PREFIX), self.last)
-            return audit.level(self._sender, quorum, found, options, self.last, gathered or store)
+            return audit.level(
+                self._sender, quorum, found, options, self.last, gathered or (store and os.fspath(store))
+            )
 
         with self.exclusive():
             return run() if weights is None else gather(weights, run, rename=rename, keep=keep, timeout=self.timeout)

@@ -62,11 +62,6 @@ def recover(quorum: Quorum, targets: Targets, is_abandoned: Callable[[str], bool
     One that any server has committed, or whose receipt is `last`, is committed on the rest. Any other is aborted.
     """
     committed, aborted = dict[Server, Receipt](), list[Server]()
-    # The canaries of an update that never passed its check roll back even if the other votes have expired since.
-    lost = {vote.id: vote for status in targets.values() if (vote := status.dropped_vote) and _canaries(vote)}
-    for vote in lost.values():
-        if is_abandoned(vote.owner) and not _is_decided(quorum, targets, vote, last):
-            targets = quorum.statuses()
     # A server that says "staging" may be in the middle of its commit. An abort waits for that, so those go first.
     for phases in (("staging",), ("staging", "voted")):
         found = {s: opened for s, status in targets.items() if (opened := status.transaction)}
