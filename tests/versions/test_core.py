@@ -102,7 +102,8 @@ def test_generation(server, release, a, b):
     assert_serves(server, a)
     assert distance(server.generate(), b) > 0.2
     chat = server.ok("/v1/chat/completions", model="a", messages=[{"role": "user", "content": "hi"}], max_tokens=2)
-    assert chat["metadata"]["weight_version"] == "a"
+    spans = [{"version": "a", "start": 0, "end": chat["usage"]["completion_tokens"]}]
+    assert chat["metadata"] == {"weight_version": "a", "weight_versions": spans}
 
 
 @row("Publish: shared memory, broadcast, delta, store")

@@ -59,11 +59,13 @@ class Labels:
     def label_reply(self, body: bytes) -> bytes:
         if not self._under_metadata:
             return self.label_chunk(body)
-        if len(self._by_choice) < 2:
+        has_several = len(self._by_choice) > 1
+        if not self._by_choice or (not has_several and b'"weight_versions":' in body):
             return body
-        # SGLang reports the first choice's versions only.
+        # SGLang reports the first choice's versions only, and in some releases without their spans.
         reply = msgspec.json.decode(body)
-        for choice in reply["choices"]:
+        reply["metadata"] = (reply.get("metadata") or {}) | self._by_choice.get(0, {})
+        for choice in reply["choices"] if has_several else ():
             choice["metadata"] = self._by_choice.get(choice["index"])
         return msgspec.json.encode(reply)
 

@@ -38,7 +38,7 @@ class Fit:
     """By need, what is wrong that no adapter makes up for."""
 
     def describe_problems(self) -> list[str]:
-        lines = {}
+        lines: dict[str, None] = {}
         for need, problem in self.problems.items():
             # A module that does not import is one problem, however much we need from it.
             subject = f"sglang.srt.{need.split(':')[0]}" if "imported" in problem else probe.dotted(need)

@@ -37,6 +37,25 @@ def steps_in_flight() -> None:
     put(f"{SCHEDULER}.result_queue", result_queue)
 
 
+_LISTS = "managers.scheduler_components.request_list"
+
+
+@ADAPTERS.add(
+    when=f"{SCHEDULER}.chunked_reqs",
+    uses=[f"{_LISTS}:move(items, dst, at=)", f"{_LISTS}:IndexedReqList._leave(self, reqs)", f"{SCHEDULER}.chunked_req"],
+)
+def lists_own_their_requests() -> None:
+    """A commit takes a half-prefilled request out of the schedule, and puts it at the front of the queue."""
+    move = probe.find(f"{_LISTS}:move")
+
+    def set_chunked(scheduler: Any, request: Any) -> None:
+        scheduler.chunked_reqs._leave(list(scheduler.chunked_reqs))
+        move([] if request is None else [request], scheduler.chunked_reqs)
+
+    put(f"{SCHEDULER}.chunked_req", probe.find(f"{SCHEDULER}.chunked_req").setter(set_chunked))
+    put(f"{_LISTS}:IndexedReqList.insert", lambda queue, index, request: move([request], queue, at=index))
+
+
 _RETIRER = "managers.scheduler_components.request_retirer:RequestRetirer"
 
 
@@ -48,7 +67,7 @@ _RETIRER = "managers.scheduler_components.request_retirer:RequestRetirer"
 def one_object_retracts() -> None:
     from liveweights.server.tokens import save_records
 
-    retirers = []  # A scheduler process has one.
+    retirers: list[Any] = []  # A scheduler process has one.
 
     @around(f"{_RETIRER}.__init__")
     def remember(init: Callable[..., None], retirer: Any, *args: Any, **kwargs: Any) -> None:
