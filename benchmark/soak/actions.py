@@ -156,7 +156,7 @@ class Trainer(contextlib.ExitStack):
             fields = {"model_path": str(folder), "weight_version": f"undone/{other.label}"}
             reply = self.server.pool.submit(self.server.post, "/update_weights_from_disk", **fields)
             wait()
-            time.sleep(self.random.uniform(0, 0.003))
+            time.sleep(10 ** self.random.uniform(-3.5, -1.5))
             os.truncate(file, self.random.randrange(file.stat().st_size))
             reply = reply.result()
         if reply.is_success:
