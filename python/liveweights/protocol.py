@@ -111,23 +111,27 @@ class Publish(PublishOptions, kw_only=True):
     source: DiskSource | RingSource | StreamSource | StoreSource
 
 
-class Commit(Message):
+class CommitRequest(Message):
     """The body of /commit_weight_update and /extend_weight_update."""
 
     transaction: Label
 
 
-class Abort(Message):
+class AbortRequest(Message):
     """The body of /abort_weight_update."""
 
     transaction: Label | None = None
     """Without one, whichever is open."""
 
 
-class Rollback(Message):
+class RollbackRequest(Message):
     """The body of /rollback_weights."""
 
     in_flight: InFlight = "keep"
+
+
+# The names under which these three were released.
+Commit, Abort, Rollback = CommitRequest, AbortRequest, RollbackRequest
 
 
 class Pull(Message):

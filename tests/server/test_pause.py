@@ -1,5 +1,6 @@
 """A pause as a transaction, owners, forks' fields and other configs, on real servers."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from liveweights import UpdateRefused
+from liveweights import Publisher, UpdateRefused
 from tests.server.harness import CUSTOM_LOADER, NORM, Q, Server
 from tests.server.senders import buckets
 from tests.server.stock import BUCKETS, accepted, checksum, connect, differing, each_layout, each_tp, norm, refused
@@ -112,6 +113,16 @@ def test_another_rope_is_refused_by_name_from_a_folder_and_from_a_module(tp1, a,
         "/update_weights_from_disk", model_path=with_config(b, tmp_path / "v4", rope_theta=theta), weight_version="b"
     )
     tp1.assert_serves(b)
+
+
+@pytest.mark.slow
+def test_a_server_with_another_rope_is_named_when_the_others_match_the_model(tp1, tp2, a, b, tmp_path):
+    odd = copy.copy(a)
+    odd.path = with_config(a, tmp_path / "a", rope_theta=50.0)
+    with Server(odd) as server, Publisher([tp1.url, tp2.url, server.url]) as publisher:
+        with pytest.raises(UpdateRefused, match=f"{server.url}.*rope_theta"):
+            publisher.publish(b.path, b.label)
+        tp1.assert_serves(a)
 
 
 def test_an_override_is_let_through_and_a_lenient_server_only_warns(a, b, tmp_path):

@@ -139,7 +139,7 @@ class Coordinator:
             self.start_expiry(transaction, Phase.VOTED)
             return _receipt(outcomes)
 
-    async def commit(self, request: protocol.Commit) -> Receipt:
+    async def commit(self, request: protocol.CommitRequest) -> Receipt:
         """Commit a transaction that has voted. It can be repeated, since a publisher may not have got the answer."""
         async with self.lock:
             if transaction := self._voted(request.transaction):
@@ -149,14 +149,14 @@ class Coordinator:
         message = f"Transaction {request.transaction} is not waiting for a commit. It expired or was aborted."
         raise Conflict(message, Kind.EXPIRED)
 
-    async def extend(self, request: protocol.Commit) -> Done:
+    async def extend(self, request: protocol.CommitRequest) -> Done:
         """Start a vote's expiry timer again, while its publisher waits for other servers or for a check."""
         if not ((transaction := self._voted(request.transaction)) and transaction.expiry):
             return Done("No such transaction is waiting.")
         self.start_expiry(transaction, Phase.VOTED)
         return Done(f"Transaction {transaction.id} goes on waiting.")
 
-    async def rollback(self, request: protocol.Rollback) -> Receipt:
+    async def rollback(self, request: protocol.RollbackRequest) -> Receipt:
         self.require_idle()
         async with self.lock:
             if not (await self.replicas.state()).can_rollback:

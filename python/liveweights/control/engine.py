@@ -70,4 +70,4 @@ def _connect(service: Any, loop: asyncio.AbstractEventLoop) -> Publisher:
 
 async def _abort(engine: Any) -> protocol.Done:
     service = engine.tokenizer_manager.liveweights
-    return await service.run(service.abort(protocol.Abort()))  # type: ignore[no-any-return]
+    return await service.run(service.abort(protocol.AbortRequest()))  # type: ignore[no-any-return]

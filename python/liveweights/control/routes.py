@@ -34,12 +34,12 @@ class Route(NamedTuple):
 
 ROUTES = {
     "/publish_weights": Route(protocol.Publish, Service.publish, updates=True),
-    "/commit_weight_update": Route(protocol.Commit, lambda service, body: service.coordinator.commit(body)),
-    "/abort_weight_update": Route(protocol.Abort, Service.abort),
-    "/extend_weight_update": Route(protocol.Commit, lambda service, body: service.coordinator.extend(body)),
+    "/commit_weight_update": Route(protocol.CommitRequest, lambda service, body: service.coordinator.commit(body)),
+    "/abort_weight_update": Route(protocol.AbortRequest, Service.abort),
+    "/extend_weight_update": Route(protocol.CommitRequest, lambda service, body: service.coordinator.extend(body)),
     "/relay_weights": Route(protocol.Relay, relay),
     "/rollback_weights": Route(
-        protocol.Rollback, lambda service, body: service.coordinator.rollback(body), updates=True
+        protocol.RollbackRequest, lambda service, body: service.coordinator.rollback(body), updates=True
     ),
     "/pull_weight_version": Route(protocol.Pull, lambda service, body: service.follower.pull(body), updates=True),
     "/join_weight_group": Route(protocol.Join, Service.join),

@@ -116,7 +116,7 @@ class Service:
             return await self.follower.publish(request, request.source)
         return await self.coordinator.publish(request)
 
-    async def abort(self, request: protocol.Abort) -> Done:
+    async def abort(self, request: protocol.AbortRequest) -> Done:
         transaction = self._transaction
         if transaction is None or request.transaction not in (None, transaction.id):
             return Done("No such transaction is open.")

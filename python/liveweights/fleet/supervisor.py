@@ -10,7 +10,7 @@ from liveweights.errors import LiveWeightsError, ServerUnavailable
 from liveweights.fleet.history import History
 from liveweights.fleet.member import NOT_CURRENT, RUNNING, SERVING, Member, MemberState
 from liveweights.fleet.members import Members
-from liveweights.protocol import Abort, Done, PublishOptions, Pull, Receipt, Status
+from liveweights.protocol import AbortRequest, Done, PublishOptions, Pull, Receipt, Status
 from liveweights.trainer.catchup import catch_up
 from liveweights.trainer.channels import Channels, Transport
 from liveweights.trainer.client import Quorum, Server, frozen, poll
@@ -114,7 +114,7 @@ class Supervisor:
                 member.error = None
                 # No update of the fleet's is under way, so this transaction is one that the server dropped out of.
                 if status.transaction:
-                    self._call(member, "/abort_weight_update", Abort(status.transaction.id))
+                    self._call(member, "/abort_weight_update", AbortRequest(status.transaction.id))
                 if woken := sorted(_released(status) - self.released):
                     self._call(member, "/resume_memory_occupation", {"tags": woken})
             self._catch_up(before)

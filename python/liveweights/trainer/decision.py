@@ -10,7 +10,7 @@ import msgspec
 
 from liveweights import protocol
 from liveweights.errors import Conflict, Kind, LiveWeightsError, ServerUnavailable, UpdateRefused, some
-from liveweights.protocol import Abort, Done, PublishOptions, Receipt, RingSource, Role, Status, StreamSource
+from liveweights.protocol import AbortRequest, Done, PublishOptions, Receipt, RingSource, Role, Status, StreamSource
 from liveweights.trainer.client import STREAM_BROKE, Quorum, Server, Targets, commonest, on_each, poll
 from liveweights.transport.threads import spawn
 
@@ -100,7 +100,7 @@ class Votes:
 
     def abandon(self) -> None:
         """After Ctrl-C: abort everywhere, and wait only a moment for that."""
-        abort = "/abort_weight_update", Abort(self._options.transaction), Done, self.quorum.patience
+        abort = "/abort_weight_update", AbortRequest(self._options.transaction), Done, self.quorum.patience
         wait([spawn(server.call, *abort) for server in self._targets], _INTERRUPT_SECONDS)
 
     def _publish(self, server: Server, body: protocol.Publish) -> None:
@@ -117,7 +117,7 @@ class Votes:
         try:
             # An abort may have to wait for the stream's own timeout, so a status finds a frozen server sooner.
             server.call("/weight_status", {}, Status, self.quorum.patience)
-            server.call("/abort_weight_update", Abort(self._options.transaction), Done, 2 * self.quorum.patience)
+            server.call("/abort_weight_update", AbortRequest(self._options.transaction), Done, 2 * self.quorum.patience)
             self.answer(server, ServerUnavailable(f"The stream to {server.url} broke.", Kind.SENDER))
         except LiveWeightsError as error:
             self.answer(server, error)
@@ -190,7 +190,7 @@ class Decision:
 
     def _commit(self, server: Server) -> Receipt:
         timeout = self._quorum.timeout if self._options.in_flight == "drain" else self._quorum.patience
-        request = protocol.Commit(self._transaction)
+        request = protocol.CommitRequest(self._transaction)
         try:
             return server.call("/commit_weight_update", request, Receipt, timeout)
         except ServerUnavailable as error:
@@ -207,7 +207,9 @@ class Decision:
             if not check(urls):
                 raise UpdateRefused(f'Version "{self._options.version}" failed its check on {some(urls)}.', Kind.CHECK)
         except Exception as error:
-            undone = quorum.ask(canaries, "/rollback_weights", protocol.Rollback(self._options.in_flight), Receipt)
+            undone = quorum.ask(
+                canaries, "/rollback_weights", protocol.RollbackRequest(self._options.in_flight), Receipt
+            )
             for server in canaries:
                 if server not in undone:
                     error.add_note(f"{server.url} was not rolled back: {quorum.failed[server]}")
@@ -236,13 +238,13 @@ class Decision:
         if server in self._canaries:
             last = server.call("/weight_status", {}, Status, self._quorum.patience).last
             if last and last.transaction == self._transaction:
-                server.call("/rollback_weights", protocol.Rollback(self._options.in_flight), Receipt)
+                server.call("/rollback_weights", protocol.RollbackRequest(self._options.in_flight), Receipt)
 
     def _abort(self, server: Server) -> None:
-        server.call("/abort_weight_update", Abort(self._transaction), Done, self._quorum.patience)
+        server.call("/abort_weight_update", AbortRequest(self._transaction), Done, self._quorum.patience)
 
     def _extend_votes(self) -> None:
-        request, patience = protocol.Commit(self._transaction), self._quorum.patience
+        request, patience = protocol.CommitRequest(self._transaction), self._quorum.patience
         while not self._ended.wait(patience / 4):
             for server in self._targets:
                 if server not in self._quorum.failed:

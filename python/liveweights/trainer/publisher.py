@@ -201,7 +201,7 @@ class Publisher:
 
     def rollback(self, in_flight: InFlight = "keep") -> Receipt:
         """Undo the last update, on the servers that took it."""
-        request = protocol.checked(protocol.Rollback, in_flight=in_flight)
+        request = protocol.checked(protocol.RollbackRequest, in_flight=in_flight)
         with self.exclusive():
             quorum = self._quorum()
             self._sender.copies.clear()

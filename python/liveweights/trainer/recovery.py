@@ -70,17 +70,19 @@ def recover(quorum: Quorum, targets: Targets, is_abandoned: Callable[[str], bool
             holders = [server for server, opened in found.items() if opened.id == name]
             if _is_decided(quorum, targets, transaction, last):
                 committed |= _tell(
-                    quorum, holders, "/commit_weight_update", protocol.Commit(name), Receipt, quorum.timeout
+                    quorum, holders, "/commit_weight_update", protocol.CommitRequest(name), Receipt, quorum.timeout
                 )
             else:
                 holders = [server for server in holders if found[server].phase in phases]
-                aborted += _tell(quorum, holders, "/abort_weight_update", protocol.Abort(name), Done, quorum.patience)
+                aborted += _tell(
+                    quorum, holders, "/abort_weight_update", protocol.AbortRequest(name), Done, quorum.patience
+                )
         if abandoned:
             targets = quorum.statuses()
     return Recovered(targets, committed, aborted)
 
 
-def roll_back(quorum: Quorum, targets: Targets, last: Receipt | None, request: protocol.Rollback) -> Receipt:
+def roll_back(quorum: Quorum, targets: Targets, last: Receipt | None, request: protocol.RollbackRequest) -> Receipt:
     """Undo the last update where it was taken. A server that missed it would go back one version too far."""
     version = fleet_version(targets.values(), last)
     took_it = [server for server, status in targets.items() if version.is_on(status)]
@@ -105,7 +107,7 @@ def _is_decided(quorum: Quorum, targets: Targets, transaction: OpenTransaction, 
         return True
     done = [server for server, status in targets.items() if status.last and status.last.transaction == transaction.id]
     if len(done) <= _canaries(transaction) and all(targets[server].can_rollback for server in done):
-        _tell(quorum, done, "/rollback_weights", protocol.Rollback(), Receipt, quorum.patience)
+        _tell(quorum, done, "/rollback_weights", protocol.RollbackRequest(), Receipt, quorum.patience)
         return False
     return True
 

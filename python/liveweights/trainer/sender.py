@@ -102,6 +102,15 @@ class Sender:
         status = next(iter(targets.values()))
         note = status.unavailable or f'Version "{status.version}" is still being served.'
         specs, tensors = checked(manifest, specs, stream, partial=options.partial, note=note)
+        for server, each in targets.items():
+            # Its tensors are like the others', but its config may not be.
+            if (own := self._manifests[each.models[options.role].manifest]) is not manifest:
+                try:
+                    own.check_config(stream.config)
+                except UpdateRefused as error:
+                    quorum.failed[server] = error
+        quorum.require()
+        targets = {server: each for server, each in targets.items() if server not in quorum.failed}
         # Tied weights, such as embedding and head, may come under both names. The server then hashes both to compare
         # them. `aliases=False` promises that no second name will come, which saves that work.
         options = replace(options, aliases=any(specs is None or name in specs for name in manifest.aliases))
