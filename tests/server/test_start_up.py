@@ -21,6 +21,12 @@ def test_another_version_of_sglang():
     assert result.stdout.count("liveweights is untested with SGLang 0.5.24") == 1
 
 
+def test_another_plugin_in_the_list_is_no_reason_to_serve_stock(a):
+    refused = pytest.raises(ServerUnavailable, match="SGLANG_PLUGINS does not name it")
+    with refused, Server(a, env={"SGLANG_PLUGINS": "another"}):
+        pass
+
+
 def test_an_unsupported_mode(a):
     refused = pytest.raises(ServerUnavailable, match="does not support --tokenizer-worker-num")
     with refused, Server(a, "--tokenizer-worker-num=2"):

@@ -50,7 +50,9 @@ def release(request):
 def servers(release, a):
     """One rank that overlaps its steps as on a GPU, and two ranks. They start side by side."""
     env = {"PYTHONPATH": search_path(release), "LIVEWEIGHTS_TIMEOUT": "60"}
-    one = Server(a, "--enable-metrics", "--enable-memory-saver", key=KEY, env=env | OVERLAP)
+    one = Server(
+        a, "--enable-metrics", "--enable-memory-saver", "--chunked-prefill-size=32", key=KEY, env=env | OVERLAP
+    )
     two = Server(a, "--tp-size=2", key=KEY, env=env)
     keyed = httpx.Client(headers=one.http.headers, timeout=senders.TIMEOUT, trust_env=False)
     try:
@@ -244,6 +246,18 @@ def test_spans(server, in_flight, a, b):
     server.publish(a)
     unbroken = server.output(switch + 1)
     assert answer[:switch] == unbroken[:switch] and answer[switch] != unbroken[switch]
+
+
+@row("Version spans")
+def test_a_commit_in_the_middle_of_a_prompt(server, b):
+    prompt = PROMPT * 480
+    answer = server.pool.submit(server.generate, 1, prompt)
+    until(lambda: server.http.get("/get_load").json()[0]["num_tokens"] > 0)
+    server.ok("/pause_generation", mode="in_place")
+    server.publish(b)
+    server.ok("/continue_generation")
+    meta = answer.result()["meta_info"]
+    assert (meta["weight_versions"], meta["num_retractions"]) == ([{"version": "b", "start": 0, "end": 1}], 1)
 
 
 @row("An update under a pause")

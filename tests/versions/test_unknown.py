@@ -179,3 +179,10 @@ print({AUTH_LEVELS[path].value for path in ("/publish_weights", "/release_memory
         publisher.close()
         assert (ours.status()["version"], ours.status()["groups"]) == ("again", [])
         assert ours.post("/update_weights_from_disk", model_path=a.path).status_code == httpx.codes.FORBIDDEN
+
+
+@pytest.mark.slow
+def test_the_spawned_dp_controller_of_the_oldest_release_reads_our_requests(a):
+    env = {"PYTHONPATH": search_path(TESTED[0]), "SGLANG_USE_PICKLE_IPC": "0"}
+    with Server(a, "--dp-size=2", env=env, forked=False) as started:
+        assert started.publish(a).version == "a"

@@ -89,8 +89,8 @@ class SchedulerGeneration:
         mode, queued = scheduler.disaggregation_mode, list(scheduler.waiting_queue)
         if mode == DisaggregationMode.PREFILL:
             queued += scheduler.disagg_prefill_bootstrap_queue.queue
-        elif mode == DisaggregationMode.DECODE:
-            queued += [each.req for each in scheduler.disagg_decode_prealloc_queue.queue]
+        elif mode == DisaggregationMode.DECODE:  # This queue yields requests, or wrappers of them.
+            queued += [getattr(each, "req", each) for each in scheduler.disagg_decode_prealloc_queue.queue]
         for request in queued:
             # KV that a request has merely borrowed from its session can be dropped. Transferred KV cannot.
             if not request.kv.holds_kv or (mode == DisaggregationMode.NULL and _in_streaming_session(request)):

@@ -38,10 +38,11 @@ def _load_plugin() -> None:
     os.environ[support.LAUNCHER] = "1"
     if importlib.util.find_spec("sglang") is None:
         raise SystemExit("liveweights cannot serve without SGLang. Install it: pip install 'liveweights[sglang]'")
-    if "liveweights" in (support.selected_plugins() or ["liveweights"]):
-        if reason := support.why_sglang_skips_us():
-            raise SystemExit(f"liveweights cannot load: {reason}")
-        register()
+    if "liveweights_cpu" in (selected := support.selected_plugins()) and "liveweights" not in selected:
+        return
+    if reason := support.why_sglang_skips_us():
+        raise SystemExit(f"liveweights cannot load: {reason} {support.WITHOUT}")
+    register()
 
 
 def _fork_workers() -> None:

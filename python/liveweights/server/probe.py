@@ -6,6 +6,7 @@ A need is text, with its module given below `sglang.srt`:
     managers.scheduler:Scheduler.flush_cache(self, empty_cache=)    it can be called so; `=` marks a keyword
     managers.scheduler:Scheduler.process_batch_result(self, ...)    it starts so, and may need more
     entrypoints.http_server:ready() async                           and it is a coroutine function
+    managers.scheduler:Scheduler.chunked_req settable               and it can be assigned
     runtime_context:get_parallel().tp_size                          an attribute of what the function returns
 """
 
@@ -17,7 +18,9 @@ import re
 from types import ModuleType
 from typing import Any
 
-_NEED = re.compile(r"(?P<module>[\w.]*):(?P<path>(?:\w+(?:\(\))?\.)*\w+)(?:\((?P<arguments>.*)\))?(?: async)?")
+_NEED = re.compile(
+    r"(?P<module>[\w.]*):(?P<path>(?:\w+(?:\(\))?\.)*\w+)(?:\((?P<arguments>.*)\))?(?: async| settable)?"
+)
 
 
 def dotted(need: str) -> str:
@@ -45,6 +48,10 @@ def problem(need: str, *, exact: bool = False) -> str | None:
             return None if is_field else "is missing"
         except (AssertionError, RuntimeError, ValueError):
             return None  # SGLang knows the name, and has no value for it this early.
+    if need.endswith(" settable") and isinstance(found, property) and found.fset is None:
+        return "cannot be assigned"
+    if arguments is not None and not _has_signature(found):
+        return "is not a function"
     if need.endswith(" async") and not inspect.iscoroutinefunction(inspect.unwrap(found)):
         return "is not async"
     if arguments is None or _accepts(inspect.signature(found), arguments.split(", ") if arguments else [], exact):
@@ -68,6 +75,14 @@ def _imported(module: str) -> ModuleType | Exception:
         return importlib.import_module(module)
     except Exception as error:  # Importing runs code, which can raise anything.
         return error
+
+
+def _has_signature(value: Any) -> bool:
+    try:
+        inspect.signature(value)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _accepts(signature: inspect.Signature, arguments: list[str], exact: bool) -> bool:

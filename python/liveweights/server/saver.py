@@ -49,11 +49,17 @@ class SchedulerSaver:
         if not self._on_cpu:
             self._adapter.resume(tag)
         if tag == KV_CACHE:
+            if not self._on_cpu and self._adapter.enabled:
+                # CUDA graphs pad a batch with row 0, and resumed memory holds anything.
+                with torch.inference_mode():
+                    for runner in self._runners:
+                        runner.req_to_token_pool.req_to_token[0].zero_()
             for queue in self._queues():
                 queue.resume_memory_occupation()
 
     def _queues(self) -> list[Any]:
-        return [queue for name in _QUEUES if (queue := getattr(self._scheduler, name, None)) is not None]
+        queues = [getattr(self._scheduler, name, None) for name in _QUEUES]
+        return [queue for queue in queues if hasattr(queue, "release_memory_occupation")]
 
 
 def _buffers(pool: Any) -> Iterator[torch.Tensor]:

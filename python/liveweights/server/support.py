@@ -148,11 +148,13 @@ def check_mode(_: None, arguments: Any) -> None:
         "elastic_ep_backend",
         "checkpoint_prepare_on_startup",
     )
+    # With the second, a prefill server takes requests in the middle of a step, where a hold would never end.
+    variables = "SGLANG_RUST_SERVER", "SGLANG_ENABLE_DISAGG_PREFILL_CONTINUOUS_INPUT_POLLING"
     modes = {
         "--tokenizer-worker-num above 1": arguments.tokenizer_worker_num > 1,
         "--pp-size above 1": arguments.pp_size > 1,
         **{f"--{flag.replace('_', '-')}": getattr(arguments, flag, None) for flag in flags},
-        "SGLANG_RUST_SERVER": hasattr(envs, "SGLANG_RUST_SERVER") and envs.SGLANG_RUST_SERVER.get(),
+        **{name: hasattr(envs, name) and getattr(envs, name).get() for name in variables},
     }
     if used := [mode for mode, is_on in modes.items() if is_on]:
         raise SystemExit(f"liveweights does not support {', '.join(used)}. {WITHOUT}")

@@ -24,7 +24,12 @@ class Adapter:
     replaces: Sequence[Hook]
 
     def is_wanted(self, problems: Collection[str]) -> bool:
-        return probe.has(self.when) if self.when else any(_covers(self.gives[0], need) for need in problems)
+        if self.when:
+            return probe.has(self.when)
+        # A name that is there with another signature is replaced only by an adapter that knows that signature.
+        given = self.gives[0]
+        is_understood = not probe.has(given) or any(_covers(given, need) for need in self.uses)
+        return is_understood and any(_covers(given, need) for need in problems)
 
     def meets(self, need: str) -> bool:
         return any(_covers(given, need) for given in (*self.gives, *(hook.target for hook in self.replaces)))

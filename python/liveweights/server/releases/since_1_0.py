@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from liveweights.errors import Kind, UpdateRefused
 from liveweights.server import hooks, probe
 from liveweights.server.needs import (
     CHANNELS,
@@ -41,6 +42,7 @@ _LISTS = "managers.scheduler_components.request_list"
 
 
 @ADAPTERS.add(
+    f"{SCHEDULER}.chunked_req settable",
     when=f"{SCHEDULER}.chunked_reqs",
     uses=[f"{_LISTS}:move(items, dst, at=)", f"{_LISTS}:IndexedReqList._leave(self, reqs)", f"{SCHEDULER}.chunked_req"],
 )
@@ -200,6 +202,12 @@ def no_second_gate() -> None:
 @ADAPTERS.add(when=f"{UPDATER}:_discard_pending_weight_halves", uses=[f"{RUNNER}.weight_update_scope(self)"])
 def forget_unpaired_halves() -> None:
     """A loader keeps half of a fused weight for its next call, which may belong to another update."""
+    has_started = []  # Until then, the plugin loads parts of the model to see where they go.
+
+    @around(f"{SCHEDULER}.init_request_dispatcher")
+    def note_start(init: Callable[[Any], None], scheduler: Any) -> None:
+        init(scheduler)
+        has_started.append(True)
 
     @around(f"{RUNNER}.weight_update_scope")
     @contextlib.contextmanager
@@ -212,5 +220,8 @@ def forget_unpaired_halves() -> None:
             with stock(runner):
                 yield
         finally:
-            for layer in runner.layers_with_halves:
-                layer.discard_pending_weight_halves()
+            halves = [name for layer in runner.layers_with_halves for name in layer.discard_pending_weight_halves()]
+        if halves and has_started:
+            raise UpdateRefused(
+                f"{halves[0]}: only half of this fused weight came. Send both together.", Kind.INCOMPLETE
+            )

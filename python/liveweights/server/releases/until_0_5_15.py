@@ -70,7 +70,13 @@ def configuration() -> None:
 
 @ADAPTERS.add(
     *each(SCHEDULER, "ingest_requests", "cur_batch_for_debug"),
-    uses=each(SCHEDULER, "process_input_requests(self, recv_reqs)", "request_receiver", "last_batch"),
+    uses=each(
+        SCHEDULER,
+        "process_input_requests(self, recv_reqs)",
+        "request_receiver",
+        "last_batch",
+        "abort_request(self, recv_req)",
+    ),
 )
 def a_place_to_hold_generation() -> None:
     """Each loop receives requests itself and hands them to `process_input_requests`, which now leads to our hook."""
@@ -277,7 +283,10 @@ def ready_route() -> None:
 _CONFIGURE = "managers.scheduler:configure_scheduler_process"
 
 
-@ADAPTERS.add(when=f"{SCHEDULER}.cur_batch", uses=[f"{_CONFIGURE}(server_args, gpu_id, ...)", f"{SCHEDULER}.ps"])
+@ADAPTERS.add(
+    when=f"{SCHEDULER}.cur_batch",
+    uses=[f"{_CONFIGURE}(server_args, gpu_id, ...)", f"{SCHEDULER}.ps", f"{SCHEDULER}.init_model_config(self)"],
+)
 def names_that_areal_uses() -> None:
     """AReaL's main function for a scheduler was written for 0.5.10, and this is the nearest release to that."""
 

@@ -11,7 +11,7 @@ from liveweights.server import probe
 from liveweights.server.needs import ENGINE, HTTP, LOADER, MESSAGES, PARALLEL, RUNNER, SCHEDULER, TOKENIZER, UPDATER
 from liveweights.server.releases.adapter import Adapters, around, define, post_route, put, remove_route
 
-ADAPTERS = Adapters()
+ADAPTERS = Adapters(f"{SCHEDULER}.ps")  # Later releases keep their ranks elsewhere.
 
 Selector = Literal["target", "draft", "all"]
 _CHECK = f"{MESSAGES}:CheckWeightsReqInput"
@@ -127,7 +127,7 @@ def waiting_requests_count() -> None:
         return stock_is_idle(*args, **more)
 
 
-@ADAPTERS.add(f"{PARALLEL}.dp_rank", uses=[f"{SCHEDULER}.ps", f"{SCHEDULER}.init_model_config(self)"])
+@ADAPTERS.add(f"{PARALLEL}.dp_rank", uses=[f"{SCHEDULER}.init_model_config(self)"])
 def dp_rank() -> None:
     @around(f"{SCHEDULER}.init_model_config")
     def publish_rank(init: Callable[[Any], None], scheduler: Any) -> None:

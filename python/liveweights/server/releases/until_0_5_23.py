@@ -1,6 +1,7 @@
 """Adapters for 0.5.23 and the releases before it."""
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -9,10 +10,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from liveweights.errors import UpdateRefused
+from liveweights.server import probe
 from liveweights.server.needs import CHANNELS, EXPORTER, RUNNER, SCHEDULER
 from liveweights.server.releases.adapter import Adapters, around, define, put
 
-ADAPTERS = Adapters()
+# 1.0.1 has dropped this. Where a later release lacks a name, it has moved, and doing nothing would be wrong.
+_BEFORE_1_0 = "utils.auth:auth_level"
+ADAPTERS = Adapters(_BEFORE_1_0)
 
 
 @ADAPTERS.add(f"{SCHEDULER}.send_control_output", uses=[f"{CHANNELS}.send_to_tokenizer"])
@@ -20,6 +24,17 @@ def replies() -> None:
     @define(f"{SCHEDULER}.send_control_output")
     def send_control_output(scheduler: Any, output: Any, recv_req: Any) -> None:
         scheduler.ipc_channels.send_to_tokenizer.send_output(output, recv_req)
+
+
+_CONTROLLER = "entrypoints.engine:run_data_parallel_controller_process"
+
+
+@ADAPTERS.add("managers.data_parallel_controller:load_plugins", uses=[_CONTROLLER])
+def the_dp_controller_loads_plugins() -> None:
+    """It decodes each of our requests on its way to the schedulers."""
+    from liveweights.server.support import load_plugins_and_run
+
+    put(_CONTROLLER, functools.partial(load_plugins_and_run, probe.find(_CONTROLLER)))
 
 
 @ADAPTERS.add(f"{EXPORTER}._check_weight_export_supported", uses=[EXPORTER])
@@ -49,7 +64,7 @@ def no_raw_checksum() -> None:
         return stock(runner, action, *args, **more)
 
 
-@ADAPTERS.add(when=SCHEDULER)
+@ADAPTERS.add(when=_BEFORE_1_0)
 def moved_kernel() -> None:
     """caches.py imports it only for the GPU models that use it, so it is looked for without being imported."""
     if not Path(sys.modules["sglang"].__path__[0], "kernels/ops/gemm/hc_mix_splitk.py").exists():
