@@ -37,7 +37,7 @@ def load(request, standin):
         try:
             if request.param == "publisher":
                 publisher.publish(path)
-            elif (reply := server.post("/update_weights_from_disk", {"model_path": str(path)})).is_error:
+            elif (reply := server.post("/publish_weights", {"source": {"type": "disk", "path": str(path)}})).is_error:
                 raise from_status(reply.status_code, reply.json()["message"], reply.json()["kind"])
         except UpdateRefused as error:
             assert (server.token(), error.kind != "internal") == (toy.token(A), True)

@@ -24,9 +24,8 @@ def differences(
 
     A field that one side lacks has a default that only transformers knows, so it is not compared.
     """
-    tower = served.get("vision_config")
-    if isinstance(tower, Mapping) and "vision_config" not in sent and _is_tower(sent):
-        sent = {"vision_config": sent}
+    if served.get("vision_config") and "patch_size" in sent and not any(part in sent for part in _PARTS):
+        sent = {"vision_config": sent}  # A partial update, from the model's vision tower alone.
     ours, theirs = _flatten(served), _flatten(sent)
     # One override of RoPE's scaling replaces all of it. Overrides may or may not name the part that they are for.
     overridden = {_group(field) for field in _flatten(overrides, defaults=False)}
@@ -35,11 +34,6 @@ def differences(
         for field in ours
         if field in theirs and ours[field] != theirs[field] and _group(field) not in overridden
     }
-
-
-def _is_tower(config: Mapping[str, Any]) -> bool:
-    """A partial update may come from a model's vision tower, whose own config has no vocabulary."""
-    return "vocab_size" not in config and "text_config" not in config and "patch_size" in config
 
 
 def _group(field: str) -> str:

@@ -178,9 +178,12 @@ class WeightManager:
 
     async def _abort(self, op: ops.Abort, outcome: Outcome) -> None:
         if self._helper is _Helper.IDLE:
-            was_written = await self._was_written_directly()
-            self.writing = False
-            self.tasks.now(lambda: self.rank.abort(was_written))
+            was_written = True  # Weights that cannot be shown to be sound are not served.
+            try:
+                was_written = await self._was_written_directly()
+            finally:
+                self.writing = False
+                self.tasks.now(lambda: self.rank.abort(was_written))
         else:  # A thread cannot be stopped, and this one may still write. `_on_helper` aborts once it has ended.
             self._helper = _Helper.ABANDONED
             self._transaction.cancelled.set()
@@ -271,13 +274,10 @@ class WeightManager:
         served, state = transaction.served, transaction.staging.state
         if not all(self.tasks.gather(served.condition == "ready" and state in (Staged.NOTHING, Staged.IN_SHADOW))):
             return False
-        try:
-            if all(self.tasks.gather(transaction.fingerprint is not None)):
-                # The begin may have undone a quantized model's repacking, which is redone before the comparison.
-                return not all(self.tasks.now(transaction.restore_packing))
-            return digest_of(await self.tasks.later(served.read)) != transaction.before.digest
-        except LiveWeightsError:  # It is in the log. Weights that cannot be shown to be sound are not served.
-            return True
+        if all(self.tasks.gather(transaction.fingerprint is not None)):
+            # The begin may have undone a quantized model's repacking, which is redone before the comparison.
+            return not all(self.tasks.now(transaction.restore_packing))
+        return digest_of(await self.tasks.later(served.read)) != transaction.before.digest
 
     def _state(self) -> State:
         return State.merge(
