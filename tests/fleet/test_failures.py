@@ -79,6 +79,7 @@ def test_calls_wait_when_every_server_has_died(start, hatchery):
         assert ask(fleet) == (str(step), toy.token(expected))
 
 
+@pytest.mark.slow
 def test_a_node_dies_and_its_server_moves_to_another(start, cluster, loopback):
     node = add_node(cluster, loopback, resources={"seat": 1})
     fleet = start(2, resources={"seat": 1})
@@ -98,6 +99,7 @@ def test_a_node_dies_and_its_server_moves_to_another(start, cluster, loopback):
     assert_serves(fleet, 2, "2", toy.weights(2))
 
 
+@pytest.mark.slow
 def test_a_frozen_server_is_restarted_and_its_request_goes_elsewhere(start, hatchery):
     fleet = start(2, silence=10)
     fleet.publish(toy.weights(1), 1)
@@ -159,6 +161,7 @@ def test_a_server_that_a_failed_update_leaves_astray_is_brought_back(start):
     assert_serves(fleet, 2, "1", toy.weights(1))
 
 
+@pytest.mark.slow
 def test_servers_end_with_the_process_that_made_their_fleet(cluster, loopback, hatchery):
     code = f"""
 from liveweights.fleet import Fleet
@@ -177,6 +180,7 @@ input()
     until(lambda: not server.alive and ray.available_resources().get("room") == 4)
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_start_is_reported_and_not_tried_for_ever(start, hatchery):
     hatchery.broken = True
     with pytest.raises(ServerUnavailable, match="The toy is broken"):

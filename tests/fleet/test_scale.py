@@ -127,6 +127,7 @@ def test_a_rollback_takes_newcomers_to_the_version_before_and_not_to_their_check
     assert_serves(fleet, 2, "1", toy.weights(1))
 
 
+@pytest.mark.slow
 def test_a_newcomer_goes_back_to_the_checkpoint_by_a_restart(start):
     fleet, change = start(1), {toy.NORM: toy.weights(1)[toy.NORM]}
     fleet.publish(change, 1, partial=True)

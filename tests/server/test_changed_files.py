@@ -39,6 +39,7 @@ def test_a_file_that_is_cut_short_again_and_again_never_ends_the_server(server, 
     server.assert_serves(a)
 
 
+@pytest.mark.slow
 def test_a_server_starts_on_a_folder_with_two_saves_and_takes_neither_from_it(make_version, b):
     start = make_version("two-saves", "llama", 0)
     torch.save(b.tensors, f"{start.path}/pytorch_model.bin")

@@ -46,7 +46,12 @@ def test_llama(server, update, cold, a, b):
 
 @pytest.mark.parametrize(
     ("family", "tp_size", "staging"),
-    [("qwen3", 1, "plan"), ("qwen3_moe", 2, "plan"), ("gemma2", 1, "loader"), ("deepseek_v3", 1, "loader")],
+    [
+        pytest.param("qwen3", 1, "plan", marks=pytest.mark.slow),
+        ("qwen3_moe", 2, "plan"),
+        pytest.param("gemma2", 1, "loader", marks=pytest.mark.slow),
+        ("deepseek_v3", 1, "loader"),
+    ],
 )
 def test_family(make_version, family, tp_size, staging):
     old, new = (make_version(f"seed-{seed}", family, seed, moe_intermediate_size=64) for seed in (0, 1))

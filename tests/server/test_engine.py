@@ -7,9 +7,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.server.harness import NORM, PROMPT, ROOT
 
 
+@pytest.mark.slow
 def test_engine(a, b):
     env = os.environ | {"OMP_NUM_THREADS": "1", "SGLANG_HOST_IP": "127.0.0.1"}
     command = [sys.executable, "-m", __name__, a.path, b.path]

@@ -81,6 +81,7 @@ def test_a_server_killed_while_staging_is_named_and_none_commits(pair, a, b):
         server.assert_serves(b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["shm", "broadcast"])
 def test_the_rest_go_on_without_a_server_killed_while_staging(pair, a, b, transport):
     with Server(a) as victim:
