@@ -9,7 +9,7 @@ from benchmark import rig
 from benchmark.rig import heading, judge, ms
 from tests.server.senders import BroadcastSender, TensorSender, buckets, succeeded, transaction
 
-ROUNDS = 7
+ROUNDS, BUCKETS = 7, (1, 100)
 SENDERS = {
     "tensor": TensorSender,
     "flattened tensor": lambda url: TensorSender(url, flattened=True),
@@ -17,11 +17,10 @@ SENDERS = {
 }
 
 
-def compare(label, contestants, at_most=0.1):
-    stock, *ours = rig.race(contestants, ROUNDS).items()
-    for name, seconds in ours:
-        line = f"{label}{name}: {ms(seconds)} against {ms(stock[1])}"
-        judge(line, seconds / stock[1] - 1, at_most=at_most, form="{:+.0%}")
+def compare(label, stock, ours, at_most=0.1):
+    took = rig.race({"stock": stock, "ours": ours}, ROUNDS)
+    line = f"{label}: {ms(took['ours'])} against {ms(took['stock'])}"
+    judge(line, took["ours"] / took["stock"] - 1, at_most=at_most, form="{:+.0%}")
 
 
 def sending(sender, parts, frame):
@@ -56,22 +55,17 @@ def main():
         def loading(url):
             return lambda _: rig.call(url, "/update_weights_from_disk", model_path=folder, flush_cache=False)
 
-        compare("disk", {"stock": loading(theirs.url), "": loading(ours.url)})
+        compare("disk", loading(theirs.url), loading(ours.url))
         for route, sender in SENDERS.items():
             with sender(theirs.url) as to_stock, sender(ours.url) as to_us:
-                for count in (1, 100):
+                for count in BUCKETS:
                     parts = buckets(rig.cloned(tensors), count)
-                    contestants = {
-                        "stock": sending(to_stock, parts, transaction),
-                        "": sending(to_us, parts, transaction),
-                        ", no begin": sending(to_us, parts, contextlib.nullcontext),
-                    }
-                    compare(f"{route} in {count}", contestants)
-                    paused = {
-                        "stock": sending(to_stock, parts, pause_and_transaction),
-                        "": sending(to_us, parts, pause),
-                    }
-                    compare(f"{route} in {count}, pause to continue", paused, at_most=0)
+                    # A race for each kind of client, since a begin that follows a lone bucket reads the weights first.
+                    label, stock = f"{route} in {count}", sending(to_stock, parts, transaction)
+                    compare(label, stock, sending(to_us, parts, transaction))
+                    compare(f"{label}, no begin", stock, sending(to_us, parts, contextlib.nullcontext))
+                    stock = sending(to_stock, parts, pause_and_transaction)
+                    compare(f"{label}, pause to continue", stock, sending(to_us, parts, pause), at_most=0)
         assert rig.generate(ours.url, 4) == rig.generate(theirs.url, 4)
 
 
