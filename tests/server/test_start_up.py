@@ -33,6 +33,13 @@ def test_an_unsupported_mode(a):
         pass
 
 
+def test_continuous_polling_is_turned_off_and_the_server_starts(a):
+    variable = "SGLANG_ENABLE_DISAGG_PREFILL_CONTINUOUS_INPUT_POLLING"
+    with Server(a, env={variable: "1"}) as server:
+        assert f"liveweights turns {variable} off" in server.process.log()
+        server.assert_serves(a)
+
+
 WITHOUT_A_TARGET = """
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.plugins import load_plugins

@@ -139,6 +139,14 @@ def check_mode(_: None, arguments: Any) -> None:
     """In these modes the plugin is not loaded in every process, or the ranks do not see a request in the same step."""
     from sglang.srt.environ import envs
 
+    def is_set(variable: str) -> bool:
+        return hasattr(envs, variable) and getattr(envs, variable).get()
+
+    # With it, a prefill server takes requests in the middle of a step, where a hold could last for ever.
+    if is_set(polling := "SGLANG_ENABLE_DISAGG_PREFILL_CONTINUOUS_INPUT_POLLING"):
+        logger.warning("liveweights turns %s off.", polling)
+        os.environ[polling] = "0"  # The schedulers start later, and inherit it.
+
     # A mode that a release does not have is off.
     flags = (
         "use_ray",
@@ -148,13 +156,11 @@ def check_mode(_: None, arguments: Any) -> None:
         "elastic_ep_backend",
         "checkpoint_prepare_on_startup",
     )
-    # With the second, a prefill server takes requests in the middle of a step, where a hold would never end.
-    variables = "SGLANG_RUST_SERVER", "SGLANG_ENABLE_DISAGG_PREFILL_CONTINUOUS_INPUT_POLLING"
     modes = {
         "--tokenizer-worker-num above 1": arguments.tokenizer_worker_num > 1,
         "--pp-size above 1": arguments.pp_size > 1,
         **{f"--{flag.replace('_', '-')}": getattr(arguments, flag, None) for flag in flags},
-        **{name: hasattr(envs, name) and getattr(envs, name).get() for name in variables},
+        "SGLANG_RUST_SERVER": is_set("SGLANG_RUST_SERVER"),
     }
     if used := [mode for mode, is_on in modes.items() if is_on]:
         raise SystemExit(f"liveweights does not support {', '.join(used)}. {WITHOUT}")
