@@ -13,4 +13,7 @@ half() {
 }
 
 # Ctrl-C does not reach a shell's background jobs, so the halves run as one pipeline, whose status is that of both.
-{ half server tests/server "$@" >&3 | half rest tests --ignore tests/server "$@"; } 3>&1
+{
+    half server tests/server tests/release "$@" >&3 |
+        half rest tests --ignore tests/server --ignore tests/release "$@"
+} 3>&1
