@@ -6,6 +6,7 @@ import os
 import pytest
 
 from tests.server.harness import CUSTOM_LOADER, DRAFT_CONFIG, MSGPACK, OVERLAP, Server, Version, standalone_draft
+from tests.store.conftest import s3_options  # noqa: F401
 
 _LOADER = f"--custom-weight-loader={CUSTOM_LOADER}"
 

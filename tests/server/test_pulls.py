@@ -23,17 +23,8 @@ from tests.waiting import until
 
 
 @pytest.fixture(scope="module")
-def bucket(tmp_path_factory):
-    """The storage options of an S3 server."""
-    if s3.WEED is None:
-        pytest.skip(s3.NO_WEED)
-    with s3.seaweedfs(tmp_path_factory.mktemp("s3")) as options:
-        yield options
-
-
-@pytest.fixture(scope="module")
-def proxy(bucket):
-    with s3.Proxy(bucket) as proxy:
+def proxy(s3_options):
+    with s3.Proxy(s3_options) as proxy:
         yield proxy
 
 
@@ -48,15 +39,15 @@ def history(first, count):
     return list(itertools.accumulate(range(1, count), stepped, initial=first))
 
 
-def stored(bucket, versions):
-    store = Store(url := f"s3://weights/{uuid.uuid4().hex}", bucket)
+def stored(s3_options, versions):
+    store = Store(url := f"s3://weights/{uuid.uuid4().hex}", s3_options)
     for label, tensors in enumerate(versions):
         store.publish(tensors, label)
     return url, store
 
 
-def test_two_ranks_fetch_each_range_once_and_read_the_log_once(ranks, bucket, proxy, b):
-    url, _ = stored(bucket, versions := history(b.tensors, 3))
+def test_two_ranks_fetch_each_range_once_and_read_the_log_once(ranks, s3_options, proxy, b):
+    url, _ = stored(s3_options, versions := history(b.tensors, 3))
     expected = {"1": {"model.safetensors": 1, "deltas.bin": 1}, "2": {"deltas.bin": 1}}
     with ranks.publisher() as publisher:
         for label, ranges in expected.items():
@@ -69,9 +60,9 @@ def test_two_ranks_fetch_each_range_once_and_read_the_log_once(ranks, bucket, pr
 
 
 @pytest.mark.parametrize("lost", ["the base's manifest", "the deltas"])
-def test_a_rank_that_cannot_take_the_deltas_gets_to_the_same_version(ranks, bucket, proxy, b, monkeypatch, lost):
+def test_a_rank_that_cannot_take_the_deltas_gets_to_the_same_version(ranks, s3_options, proxy, b, monkeypatch, lost):
     versions, attempts = history(b.tensors, 2), itertools.count()
-    url, store = stored(bucket, versions[:1])
+    url, store = stored(s3_options, versions[:1])
     store.publish(versions[1], "1", keyframe=True)
     with ranks.publisher(timeout=30) as publisher:
         proxy.take()
@@ -133,15 +124,15 @@ def test_a_config_is_compared_only_if_it_was_published_with_the_version(ranks, b
         assert publisher.pull("same", url).version == "same"
 
 
-def test_a_follower_of_a_bucket_serves_the_newest_sound_version(a, b, bucket):
-    url, store = stored(bucket, (versions := history(b.tensors, 4))[:2])
-    files = fsspec.filesystem("s3", **bucket, use_listings_cache=False)
+def test_a_follower_of_a_bucket_serves_the_newest_sound_version(a, b, s3_options):
+    url, store = stored(s3_options, (versions := history(b.tensors, 4))[:2])
+    files = fsspec.filesystem("s3", **s3_options, use_listings_cache=False)
     sound = set(files.find(url))
     store.publish(versions[2], "2")
     (deltas,) = [file for file in set(files.find(url)) - sound if file.endswith("deltas.bin")]
     files.pipe_file(deltas, files.cat_file(deltas)[:-9])
 
-    env = s3.environment(bucket) | {"LIVEWEIGHTS_FOLLOW": url, "LIVEWEIGHTS_FOLLOW_SECONDS": "0.1"}
+    env = s3.environment(s3_options) | {"LIVEWEIGHTS_FOLLOW": url, "LIVEWEIGHTS_FOLLOW_SECONDS": "0.1"}
     with Server(a, "--enable-memory-saver", env=env) as server, server.publisher() as publisher:
         for _ in ("start", "wake"):
             assert server.generate()["meta_info"]["weight_version"] == "1"
@@ -157,7 +148,7 @@ def test_a_follower_of_a_bucket_serves_the_newest_sound_version(a, b, bucket):
         assert publisher.status().version == "3" and publisher.verify(versions[3]) == []
 
         files.rm(url, recursive=True)
-        Store(url, bucket).publish(a.tensors, "3")
+        Store(url, s3_options).publish(a.tensors, "3")
         until(lambda: publisher.verify(a.tensors) == [])
 
 
