@@ -7,7 +7,8 @@ keeps the trainer's ranks in step meanwhile. `layout` converts a state dict for 
 from liveweights.gather.layout import in_checkpoint_layout
 from liveweights.gather.module import ModuleTensors, Replicated
 from liveweights.gather.ranks import JointCall
-from liveweights.gather.stream import TensorStream, Weights, gather, gather_jointly
+from liveweights.gather.selection import TensorStream
+from liveweights.gather.stream import Weights, gather, gather_jointly
 
 __all__ = [
     "JointCall",

@@ -14,11 +14,12 @@ from liveweights.core.tensors import Feed, NamedTensors, Piece, Spec
 from liveweights.errors import Conflict, Kind
 from liveweights.protocol import Receipt
 from liveweights.states import Writing, advance
+from liveweights.worker.in_place import ByLoader, InPlace
 from liveweights.worker.intake import Intake, require_finite
 from liveweights.worker.plan import Share
 from liveweights.worker.served import Served
 from liveweights.worker.shadow import Shadow
-from liveweights.worker.staging import BetweenSteps, ByLoader, ByPlan, InPlace, Staging
+from liveweights.worker.staging import BetweenSteps, ByPlan, Staging
 
 
 class Transaction:
