@@ -9,7 +9,7 @@ from liveweights.errors import Kind, UpdateRefused, some
 
 T = TypeVar("T")
 
-REVISION = 2
+REVISION = 3
 
 MAX_LABEL = 256
 MAX_NAME = 1024
@@ -103,6 +103,12 @@ class PublishOptions(Message, kw_only=True, omit_defaults=True):
     owner: Label = "a publisher"
     canaries: Annotated[int, Meta(ge=0)] = 0
     """In a rolling commit with a check, how many servers commit before it. The status repeats this. Revision 2."""
+    adapter: Label | None = None
+    """The LoRA adapter to create or replace, in place of the base's weights. Revision 3, like the next two."""
+    adapter_config: dict[str, Any] | None = None
+    """PEFT's adapter_config.json. Without one: that of the folder on disk, or else the one that is being served."""
+    pinned: bool | None = None
+    """Whether the adapter keeps its slot in the device pool. Without a value it stays as it is, or is not pinned."""
 
 
 class Publish(PublishOptions, kw_only=True):
@@ -124,17 +130,26 @@ class AbortRequest(Message):
     """Without one, whichever is open."""
 
 
-class RollbackRequest(Message):
+class RollbackRequest(Message, omit_defaults=True):
     """The body of /rollback_weights."""
 
     in_flight: InFlight = "keep"
+    adapter: Label | None = None
+    """Each adapter has a rollback of its own. Revision 3."""
+
+
+class RemoveAdapter(Message):
+    """The body of /remove_adapter. Revision 3."""
+
+    adapter: Label
+    in_flight: Literal["drain", "abort"] = "drain"
 
 
 # The names under which these three were released.
 Commit, Abort, Rollback = CommitRequest, AbortRequest, RollbackRequest
 
 
-class Pull(Message):
+class Pull(Message, omit_defaults=True):
     """The body of /pull_weight_version."""
 
     version: Label | None = None
@@ -142,6 +157,8 @@ class Pull(Message):
     store: Location | None = None
     """Without one, the store that the server follows."""
     in_flight: InFlight = "keep"
+    adapter: Label | None = None
+    """Pull a version of this adapter, and not of the base. Revision 3."""
 
 
 class Sleep(Struct):
@@ -195,10 +212,14 @@ class PostProcess(Struct):
     post_process_quantization: bool = False
 
 
-class OfRole(Message):
+class OfRole(Message, omit_defaults=True):
     """The body of a request about one model."""
 
     role: Role = "target"
+    adapter: Label | None = None
+    """Revision 3, like the next."""
+    adapter_config: dict[str, Any] | None = None
+    """For /weight_manifest: what an adapter with this config has to hold. Without one, what the served one holds."""
 
 
 class Receipt(Struct, kw_only=True):
@@ -221,6 +242,8 @@ class Receipt(Struct, kw_only=True):
     """By URL, why a server of a fleet was left out."""
     caught_up: list[str] = []
     """The servers that were sent whole weights after all: they were on another base, or missed the commit."""
+    adapter: str | None = None
+    """If set, `version` and `digest` are this adapter's."""
 
 
 class ModelStatus(Struct, kw_only=True):
@@ -234,6 +257,28 @@ class ModelStatus(Struct, kw_only=True):
     dummy: bool
     not_rewritten: int
     """How many tensors are older than the rest, after stock buckets without a begin that left some out."""
+
+
+class AdapterStatus(Struct, kw_only=True):
+    """What a LoRA adapter serves."""
+
+    version: str | None
+    digest: str | None
+    """Of its tensors, so it does not cover `scale`. None for one of --lora-paths, until it is verified."""
+    rank: int
+    scale: float
+    """What B @ A is multiplied by."""
+    pinned: bool = False
+    can_rollback: bool = False
+
+
+class LoraLimits(Struct, kw_only=True):
+    """Which adapters a server can take. /weight_manifest gives the shapes."""
+
+    max_rank: int
+    target_modules: list[str]
+    """The last parts of the checkpoint's module names, such as q_proj."""
+    dtype: str
 
 
 class State(Struct, kw_only=True):
@@ -251,6 +296,9 @@ class State(Struct, kw_only=True):
     unwritten_count: int
     groups: list[str]
     custom_loaders: list[str] = []
+    lora: LoraLimits | None = None
+    """None on a server that takes no adapters."""
+    adapters: dict[str, AdapterStatus] = {}
 
     @staticmethod
     def merge(states: Sequence["State"]) -> "State":
@@ -264,9 +312,19 @@ class State(Struct, kw_only=True):
             )
             for role, model in first.models.items()
         }
+        adapters = {
+            name: structs.replace(
+                adapter,
+                digest=adapter.digest if all(other.digest == adapter.digest for other in copies) else None,
+                can_rollback=all(other.can_rollback for other in copies),
+            )
+            for name, adapter in first.adapters.items()
+            if len(copies := [state.adapters[name] for state in states if name in state.adapters]) == len(states)
+        }
         return structs.replace(
             first,
             models=models,
+            adapters=adapters,
             can_rollback=all(state.can_rollback for state in states),
             memory={tag: min(state.memory[tag] for state in states) for tag in TAGS},
             away=[tag for tag in TAGS if any(tag in state.away for state in states)],
@@ -301,6 +359,7 @@ class OpenTransaction(Struct, kw_only=True):
     version: str | None
     seconds: float
     canaries: int = 0
+    adapter: str | None = None
 
 
 class Following(Struct, kw_only=True):
