@@ -25,10 +25,12 @@ class Leveling(msgspec.Struct, kw_only=True):
     """Why each of the other servers is not known to serve the version."""
 
 
-def verify(sender: Sender, quorum: Quorum, role: Role, specs: Specs, stream: TensorStream) -> list[str]:
+def verify(
+    sender: Sender, quorum: Quorum, role: Role, specs: Specs, stream: TensorStream, prefixes: tuple[str, ...]
+) -> list[str]:
     """The names whose values differ on any server. The servers hash their memory while the trainer hashes its own."""
     manifest, targets = sender.manifest(quorum, quorum.statuses(), role)
-    _, tensors = checked(manifest, specs, stream, partial=True)
+    _, tensors = checked(manifest, specs, stream, partial=True, prefixes=prefixes)
     reading = spawn(quorum.ask, targets, "/weight_digests", OfRole(role), Digests)
     ours = [
         (name, part, tensor_digest(part, values.to(manifest.specs[part].dtype)))
@@ -58,6 +60,7 @@ def level(
     options: PublishOptions,
     last: Receipt | None,
     source: tuple[Specs, TensorStream] | str | None,
+    prefixes: tuple[str, ...],
 ) -> Leveling:
     """Bring every server to the fleet's version. `source` is gathered weights, a store, or None for the copy."""
     finished = (receipt for receipt in found.committed.values() if receipt.role == "target")
@@ -67,7 +70,8 @@ def level(
         quorum.needed = 1
         manifest, alike = sender.manifest(quorum, found.targets, "target")
         behind = {server: status for server, status in behind.items() if server in alike}
-        goal = Goal(label=label, digest=digest, tensors=checked(manifest, *source, partial=False)[1], manifest=manifest)
+        _, tensors = checked(manifest, *source, partial=False, prefixes=prefixes)
+        goal = Goal(label=label, digest=digest, tensors=tensors, manifest=manifest, partial=bool(prefixes))
     elif source and isinstance(source, str):
         goal = Goal(label=label, digest=digest, stored=StoreSource(url=source, version=str(label)))
     else:

@@ -24,6 +24,7 @@ from liveweights.trainer.audit import Leveling
 from liveweights.trainer.channels import Transport
 from liveweights.trainer.client import Quorum, Server, poll
 from liveweights.trainer.decision import Rolling
+from liveweights.trainer.frozen import Frozen, parse_frozen
 from liveweights.trainer.sender import Publication, Sender, Specs
 
 __all__ = ["Progress", "Publisher", "ServerPool", "Transport"]
@@ -100,12 +101,14 @@ class Publisher:
         *,
         rename: Rename = None,
         keep: Keep = None,
+        frozen: Frozen = None,
         progress: Progress | None = None,
         rolling: Rolling | None = None,
     ) -> Receipt:
         """Serve these weights, all or nothing. With a sharded or DDP model, every trainer rank calls this.
 
         Without a `version`, the label is made up. `progress` gets the size of each tensor once it is sent.
+        Tensors whose names begin with one of `frozen` may be left out, and all others must be there.
         """
 
         def reported(tensors: NamedTensors, progress: Progress) -> NamedTensors:
@@ -114,7 +117,9 @@ class Publisher:
                 progress(tensor.nbytes)
 
         def send(specs: Specs, stream: TensorStream) -> Receipt:
-            update = self._prepare(specs, stream, rolling, version, role=role, partial=partial, in_flight=in_flight)
+            update = self._prepare(
+                specs, stream, rolling, version, frozen, role=role, partial=partial, in_flight=in_flight
+            )
             if progress:
                 update.tensors = reported(update.tensors, progress)
             return self._send(update)
@@ -132,6 +137,7 @@ class Publisher:
         *,
         rename: Rename = None,
         keep: Keep = None,
+        frozen: Frozen = None,
         rolling: Rolling | None = None,
     ) -> Future[Receipt]:
         """Like `publish`, but returns once the weights are checked and copied, so that the trainer may change them."""
@@ -140,7 +146,9 @@ class Publisher:
         future.set_running_or_notify_cancel()
 
         def copy(specs: Specs, stream: TensorStream) -> str:
-            update = self._prepare(specs, stream, rolling, version, role=role, partial=partial, in_flight=in_flight)
+            update = self._prepare(
+                specs, stream, rolling, version, frozen, role=role, partial=partial, in_flight=in_flight
+            )
             update.tensors = self._async_copy.put_all(update.tensors, update.manifest)
             copied.append(update)
             return self._id
@@ -165,11 +173,19 @@ class Publisher:
             self._async_thread.start()
         return future
 
-    def verify(self, weights: Weights, role: Role = "target", *, rename: Rename = None, keep: Keep = None) -> list[str]:
+    def verify(
+        self,
+        weights: Weights,
+        role: Role = "target",
+        *,
+        rename: Rename = None,
+        keep: Keep = None,
+        frozen: Frozen = None,
+    ) -> list[str]:
         """The names whose values in serving memory differ from these, on any rank of any server."""
 
         def compare(specs: Specs, stream: TensorStream) -> list[str]:
-            return audit.verify(self._sender, self._quorum(), role, specs, stream)
+            return audit.verify(self._sender, self._quorum(), role, specs, stream, parse_frozen(frozen))
 
         with self.exclusive():
             return gather(weights, compare, rename=rename, keep=keep, timeout=self.timeout)
@@ -182,6 +198,7 @@ class Publisher:
         in_flight: InFlight = "keep",
         rename: Rename = None,
         keep: Keep = None,
+        frozen: Frozen = None,
     ) -> Leveling:
         """End what publishers left open, and bring servers that are behind to the fleet's version.
 
@@ -193,7 +210,13 @@ class Publisher:
             options, quorum = protocol.checked(PublishOptions, in_flight=in_flight, owner=self.owner), self._quorum()
             found = recovery.recover(quorum, quorum.statuses(), lambda of: of.startswith(_OWNER_PREFIX), self.last)
             return audit.level(
-                self._sender, quorum, found, options, self.last, gathered or (store and os.fspath(store))
+                self._sender,
+                quorum,
+                found,
+                options,
+                self.last,
+                gathered or (store and os.fspath(store)),
+                parse_frozen(frozen),
             )
 
         with self.exclusive():
@@ -273,13 +296,22 @@ class Publisher:
         return Quorum(servers=servers, needed=needed, timeout=self.timeout, patience=self.patience)
 
     def _prepare(
-        self, specs: Specs, stream: TensorStream, rolling: Rolling | None, version: str | int | None, **fields: Any
+        self,
+        specs: Specs,
+        stream: TensorStream,
+        rolling: Rolling | None,
+        version: str | int | None,
+        frozen: Frozen,
+        **fields: Any,
     ) -> Publication:
         transaction = uuid.uuid4().hex
         label = transaction[:12] if version is None else str(version)
         options = protocol.checked(PublishOptions, version=label, transaction=transaction, owner=self.owner, **fields)
-        servers = self.pool.before_update(options.role == "target" and not options.partial) if self.pool else None
-        return self._sender.prepare(self._quorum(servers), options, rolling, specs, stream, self.last)
+        if (prefixes := parse_frozen(frozen)) and options.partial:
+            raise UpdateRefused("Give either `partial`, which takes any subset, or `frozen`, which needs all the rest.")
+        is_whole = options.role == "target" and not (options.partial or prefixes)
+        servers = self.pool.before_update(is_whole) if self.pool else None
+        return self._sender.prepare(self._quorum(servers), options, rolling, specs, stream, self.last, prefixes)
 
     def _send(self, update: Publication) -> Receipt:
         return self._noted(self.pool.send(update, self._sender.send) if self.pool else self._sender.send(update))

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 import torch
 from msgspec.structs import replace
 
-from liveweights.core import digest
 from liveweights.core.hostcopy import HostCopy
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors, Patch, Spec
@@ -21,7 +20,9 @@ from liveweights.trainer.channels import Channels, Transport, whole
 from liveweights.trainer.chooser import Chooser
 from liveweights.trainer.client import Quorum, Server, Targets, commonest, frozen
 from liveweights.trainer.decision import Decision, Rolling, staging_of
+from liveweights.trainer.frozen import complete_at_the_end, leaves_out, warn_if_never_loaded, with_frozen
 from liveweights.trainer.remote import uses_nccl
+from liveweights.trainer.sent import LastSent
 from liveweights.transport.frames import Outgoing
 
 Specs = Mapping[str, Spec] | None
@@ -39,6 +40,10 @@ class Publication:
     tensors: NamedTensors
     rolling: Rolling | None
     started: float
+    is_frozen: bool = False
+    """It is partial only in that it leaves frozen tensors out."""
+    sent: dict[str, str] = field(default_factory=dict)
+    """For each tensor that has entered the sender's copy, by the manifest's name, the name that the trainer gave it."""
     optional: HostCopy = field(default_factory=HostCopy)
     """Its optional tensors. No digest covers them, so they enter the sender's copy only once they are committed."""
     bytes_sent: int = 0
@@ -53,7 +58,7 @@ class Sender:
 
     def __init__(self, transport: Transport, delta: bool | None) -> None:
         self.channels = Channels(transport)
-        self.copies: dict[Role, tuple[Manifest, HostCopy]] = {}
+        self.copies: dict[Role, LastSent] = {}
         """The weights last sent. A delta against them goes only to servers that report the same digest."""
         self._delta, self._chooser = delta, Chooser()
         self._manifests: dict[str, Manifest] = {}
@@ -91,8 +96,9 @@ class Sender:
         specs: Specs,
         stream: TensorStream,
         last: Receipt | None,
+        prefixes: tuple[str, ...] = (),
     ) -> Publication:
-        """Refuse whatever can be refused before any bytes move."""
+        """Refuse whatever can be refused before any bytes move. `prefixes` are those of frozen tensors."""
         started = time.perf_counter()
         targets: Targets = quorum.statuses()
         if any(status.transaction for status in targets.values()):
@@ -101,7 +107,10 @@ class Sender:
         manifest, targets = self.manifest(quorum, targets, options.role)
         status = next(iter(targets.values()))
         note = status.unavailable or f'Version "{status.version}" is still being served.'
-        specs, tensors = checked(manifest, specs, stream, partial=options.partial, note=note)
+        specs, tensors = checked(manifest, specs, stream, partial=options.partial, note=note, prefixes=prefixes)
+        if is_frozen := bool(prefixes) and leaves_out(manifest, specs):
+            options = replace(options, partial=True)
+            warn_if_never_loaded(targets, options.role)
         for server, each in targets.items():
             # Its tensors are like the others', but its config may not be.
             if (own := self._manifests[each.models[options.role].manifest]) is not manifest:
@@ -133,6 +142,7 @@ class Sender:
             tensors=tensors,
             rolling=rolling,
             started=started,
+            is_frozen=is_frozen,
         )
 
     def send(self, update: Publication) -> Receipt:
@@ -147,9 +157,11 @@ class Sender:
                 quorum.require("None has committed.")
                 receipts = decision.commit(voters, update.rolling)
         if receipts and (kept := self.copies.get(update.options.role)):
-            kept[1].adopt(update.optional.items())
+            kept.tensors.adopt(update.optional.items())
             missed = [s for s in voters if s not in receipts and quorum.failed[s].kind != Kind.TIMEOUT]
             committed = next(iter(receipts.values()))
+            if update.is_frozen and committed.digest:
+                self.copies[committed.role] = kept.after_frozen_update(update.sent, committed.digest)
             if missed and (goal := self.goal_from_copy(committed.role, committed.version, committed.digest)):
                 options = replace(update.options, transaction=None)
                 again = catch_up(self.channels, quorum, quorum.statuses(missed), goal, options)
@@ -166,8 +178,8 @@ class Sender:
 
     def goal_from_copy(self, role: Role, label: str | None, wanted: str | None) -> Goal | None:
         """The weights last sent, if they have the digest `wanted`."""
-        if wanted and role in self.copies and _digest(*self.copies[role]) == wanted:
-            return Goal(label=label, digest=wanted, tensors=self.copies[role][1].items())
+        if wanted and (copy := self.copies.get(role)) and copy.digest() == wanted:
+            return Goal(label=label, digest=wanted, tensors=copy.tensors.items(), partial=bool(copy.absent))
         return None
 
     def _stage(self, update: Publication, options: PublishOptions) -> dict[Server, Receipt]:
@@ -187,24 +199,25 @@ class Sender:
         may_resend = quorum.needed < len(quorum.servers) and not is_local
         # With LIVEWEIGHTS_STRICT=0 a server takes names outside its manifest. The copy would lack those.
         copy = self._copy(role, manifest, manifest.strict and (wants_delta or may_resend))
-        base = _digest(manifest, copy) if copy is not None and wants_delta else None
+        base = copy.digest() if copy is not None and wants_delta else None
         on_base = {
             server: status
             for server, status in targets.items()
             if base and staging_of(status, role) == "plan" and status.models[role].digest == base
         }
-        sent: dict[str, str] = {}
-        items = whole(update.tensors, manifest) if copy is None else _copy_and_encode(copy, update, bool(on_base), sent)
+        items = (
+            whole(update.tensors, manifest) if copy is None else _copy_and_encode(copy.tensors, update, bool(on_base))
+        )
         first = self.channels.send(
             quorum,
             on_base or targets,
             replace(options, base=base if on_base else None),
             items,
-            lambda: _digest(manifest, copy) if copy is not None and on_base else None,
+            lambda: copy.digest() if copy is not None and on_base else None,
         )
         update.bytes_sent += first.bytes_sent
         all_took_it = len(first.receipts) == len(on_base or targets)
-        if chooses_by_timing and all_took_it and role == "target" and not options.partial:
+        if chooses_by_timing and all_took_it and role == "target" and (update.is_frozen or not options.partial):
             self._chooser.record(bool(on_base), first.seconds)
 
         behind = {**first.retryable, **{s: status for s, status in targets.items() if on_base and s not in on_base}}
@@ -212,32 +225,37 @@ class Sender:
         if copy is None or not behind or too_many_lost:
             return first.receipts
         deque(items, maxlen=0)  # The first stream may have stopped early, and the copy must take the rest.
-        tensors = {**copy, **update.optional}
+        tensors = {**copy.tensors, **update.optional}
         # A partial update changes some tensors, and a server that is behind may differ in the others too. If a server
         # really held the base, the copy is that server's whole new model, so all of it is sent. If none did, the copy's
         # other tensors may be stale, and only this update's are sent.
         refused_base = sum(quorum.failed[server].kind == Kind.BASE for server in first.retryable)
         if refused_base < len(on_base):
-            goal = Goal(digest=_digest(manifest, copy), tensors=tensors.items())
+            goal = Goal(digest=copy.digest(), tensors=tensors.items())
         else:
-            goal = Goal(tensors=[(name, tensors[name]) for name in sent])
+            goal = Goal(tensors=[(name, tensors[name]) for name in update.sent])
         second = catch_up(self.channels, quorum, behind, goal, options)
         update.bytes_sent += second.bytes_sent
         update.caught_up += second.receipts if on_base else ()
         return first.receipts | second.receipts
 
-    def _copy(self, role: Role, manifest: Manifest, is_needed: bool) -> HostCopy | None:
+    def _copy(self, role: Role, manifest: Manifest, is_needed: bool) -> LastSent | None:
         if not is_needed:
             self.copies.pop(role, None)
             return None
-        if role not in self.copies or self.copies[role][0] is not manifest:
-            required = {name: spec for name, spec in manifest.specs.items() if name in manifest.required}
-            self.copies[role] = manifest, HostCopy.with_room_for(required)
-        return self.copies[role][1]
+        if role not in self.copies or self.copies[role].manifest is not manifest:
+            self.copies[role] = LastSent.empty(manifest)
+        return self.copies[role]
 
 
 def checked(
-    manifest: Manifest, specs: Specs, stream: TensorStream, *, partial: bool, note: str = ""
+    manifest: Manifest,
+    specs: Specs,
+    stream: TensorStream,
+    *,
+    partial: bool,
+    note: str = "",
+    prefixes: tuple[str, ...] = (),
 ) -> tuple[Specs, NamedTensors]:
     """The tensors to send, checked against the manifest: now, or one by one if `specs` is unknown."""
 
@@ -249,26 +267,22 @@ def checked(
     try:
         manifest.check_config(stream.config)
         specs, stream = in_checkpoint_layout(manifest, specs, stream)
+        needed = with_frozen(manifest, prefixes)
         if specs is None:
-            return None, one_by_one()
+            return None, complete_at_the_end(needed, one_by_one()) if prefixes else one_by_one()
         # The trainer may tie two names to one tensor. Unless the server ties them too, it is sent under each name.
         specs, tensors = stream.with_tied_names(specs, lambda a, b: manifest.parts(b) not in ([], manifest.parts(a)))
         manifest.check(specs)
-        if not partial:
-            manifest.check_complete(specs)
+        if prefixes or not partial:
+            needed.check_complete(specs)
     except UpdateRefused as error:
         raise UpdateRefused(f"{error} {note}".strip(), error.kind) from None
     return specs, tensors
 
 
-def _copy_and_encode(
-    copy: HostCopy, update: Publication, as_delta: bool, sent: dict[str, str]
-) -> Iterator[Outgoing | Patch]:
-    """Write each tensor to the host copy, and yield the tensor or its delta for the stream.
-
-    It fills `sent`: for each tensor by the manifest's name, the name that the trainer gave it.
-    """
-    manifest = update.manifest
+def _copy_and_encode(copy: HostCopy, update: Publication, as_delta: bool) -> Iterator[Outgoing | Patch]:
+    """Write each tensor to the host copy, and yield the tensor or its delta for the stream."""
+    manifest, sent = update.manifest, update.sent
     for name, tensor in update.tensors:
         if not (parts := manifest.split(name, tensor)):
             yield Outgoing(name, tensor, tensor.dtype)
@@ -284,8 +298,3 @@ def _copy_and_encode(
                 raise UpdateRefused(message, Kind.TIED)
             sent.setdefault(part, name)
             yield Outgoing(part, into[part], spec.dtype) if blob is None else Patch(part, spec, blob)
-
-
-def _digest(manifest: Manifest, copy: HostCopy) -> str | None:
-    """As a server with these weights would report it. None until the copy has every required tensor."""
-    return digest.total(map(copy.digest, manifest.required)) if manifest.required <= set(copy) else None
