@@ -41,6 +41,12 @@ class PlainCpuPlatform(CpuDeviceMixin, release.Base):
     def supports_speculative_draft_attention_backend(self, algorithm: str, backend: str) -> bool:
         return backend == "triton"
 
+    def get_quantization_config(self, quantization: str) -> None:
+        """SGLang asks before it builds a quantized model. It keeps its own classes, with torch for their kernels."""
+        from liveweights.server.cpu import quantized
+
+        quantized.replace_kernels()
+
     def empty_cache(self) -> None:
         """There is no allocator cache. The inherited garbage collection would only slow every flush."""
 
