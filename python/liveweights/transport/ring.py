@@ -145,7 +145,9 @@ def _accept_into(readers: list[socket.SocketType], listener: Any) -> None:
 
 
 @contextlib.contextmanager
-def receive(address: str, timeout: float, cancelled: Callable[[], bool]) -> Iterator[Feed]:
+def receive(
+    address: str, timeout: float, cancelled: Callable[[], bool], reader: Callable[..., "Reader"] | None = None
+) -> Iterator[Feed]:
     with socket.socket(socket.AF_UNIX) as sender:
         sender.settimeout(_POLL_SECONDS)
         try:
@@ -157,10 +159,10 @@ def receive(address: str, timeout: float, cancelled: Callable[[], bool]) -> Iter
             raise UpdateRefused(message, Kind.SENDER) from error
         if not _is_same_user(sender):
             raise UpdateRefused("Shared memory needs the sender and the server to run as one user.", Kind.SENDER)
-        yield unpack(_Reader(sender, timeout, cancelled))
+        yield unpack((reader or Reader)(sender, timeout, cancelled))
 
 
-class _Reader:
+class Reader:
     """A server rank's end of one update, on its helper thread. It owns that rank's mapping of the ring."""
 
     def __init__(self, sender: socket.socket, timeout: float, cancelled: Callable[[], bool]) -> None:
@@ -168,7 +170,7 @@ class _Reader:
         self._slots: tuple[torch.Tensor, ...] = ()
 
     def __iter__(self) -> Iterator[tuple[Header, torch.Tensor]]:
-        self._read(1)
+        self._attach()
         frames = 0
         while True:
             (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
@@ -184,6 +186,10 @@ class _Reader:
             if header.last:
                 return
             frames += 1
+
+    def _attach(self) -> None:
+        """The first byte brings the memory's descriptor."""
+        self._read(1)
 
     def _read(self, count: int) -> bytes:
         data, deadline = b"", time.monotonic() + self._timeout
