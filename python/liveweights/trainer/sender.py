@@ -12,7 +12,8 @@ from liveweights.core.hostcopy import HostCopy
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors, Patch, Spec
 from liveweights.errors import Conflict, Kind, UpdateRefused, some
-from liveweights.gather import TensorStream, in_checkpoint_layout
+from liveweights.gather import TensorStream
+from liveweights.gather.quantize import as_served
 from liveweights.protocol import ManifestInfo, OfRole, PublishOptions, Receipt, Role
 from liveweights.trainer import recovery
 from liveweights.trainer.catchup import Goal, catch_up
@@ -266,7 +267,7 @@ def checked(
 
     try:
         manifest.check_config(stream.config)
-        specs, stream = in_checkpoint_layout(manifest, specs, stream)
+        specs, stream = as_served(manifest, specs, stream)
         needed = with_frozen(manifest, prefixes)
         if specs is None:
             return None, complete_at_the_end(needed, one_by_one()) if prefixes else one_by_one()
