@@ -13,6 +13,7 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+from liveweights.server.cpu import families
 from liveweights.server.releases import cpu as release
 
 # Left alone, SGLang gives the KV cache most of the host's memory.
@@ -36,7 +37,7 @@ class PlainCpuPlatform(CpuDeviceMixin, release.Base):
         return "torch_native"
 
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
-        return algorithm == "STANDALONE"
+        return algorithm in ("STANDALONE", "EAGLE")  # SGLang runs MTP layers as EAGLE
 
     def supports_speculative_draft_attention_backend(self, algorithm: str, backend: str) -> bool:
         return backend == "triton"
@@ -47,6 +48,9 @@ class PlainCpuPlatform(CpuDeviceMixin, release.Base):
 
         quantized.replace_kernels()
 
+    def post_load_model(self, model: torch.nn.Module) -> None:
+        families.adapt_to(model)
+
     def empty_cache(self) -> None:
         """There is no allocator cache. The inherited garbage collection would only slow every flush."""
 
@@ -54,6 +58,7 @@ class PlainCpuPlatform(CpuDeviceMixin, release.Base):
         drafts = server_args.speculative_algorithm is not None
         if server_args.attention_backend == "intel_amx":  # what SGLang has just chosen for any x86 CPU
             server_args.attention_backend = "triton" if drafts else "torch_native"
+        families.apply_defaults(server_args)
         if server_args.max_total_tokens is None:
             server_args.max_total_tokens = DEFAULT_TOTAL_TOKENS
         # With no device to overlap with, that loop gains nothing. It is here for tests of its ordering.
