@@ -7,7 +7,7 @@ does not, so the served model is built on the meta device from the server's conf
 import copy
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ import torch
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors, Spec
 from liveweights.errors import Kind, UpdateRefused
+from liveweights.gather import experts
 from liveweights.gather.lora import ModelTensor
 from liveweights.gather.module import Conversion, hand_out, saving_steps
 from liveweights.gather.shards import RankTensor
@@ -34,15 +35,42 @@ def in_checkpoint_layout(
     """
     if not (manifest.config and manifest.specs):
         return specs, stream
+    if experts.applies_to(manifest):
+        specs, stream = _with_fused_experts(manifest, specs, stream)
     if specs is None:
         return None, TensorStream(_convert_lazily(manifest, stream), {}, stream.config)
     if not any(_needs_converting(manifest, name, spec.shape) for name, spec in specs.items()):
         return specs, stream
     layout = _layout_of(manifest)
-    empty = ((name, torch.empty(spec.shape, dtype=spec.dtype, device="meta")) for name, spec in specs.items())
     tied = {layout.renamed(first): list(map(layout.renamed, others)) for first, others in stream.tied_names.items()}
-    converted = {name: Spec.of(tensor) for name, tensor in layout.convert(empty)}
-    return converted, TensorStream(layout.convert(stream), tied, stream.config)
+    return _specs_after(layout.convert, specs), TensorStream(layout.convert(stream), tied, stream.config)
+
+
+def _with_fused_experts(
+    manifest: Manifest, specs: Mapping[str, Spec] | None, stream: TensorStream
+) -> tuple[Mapping[str, Spec] | None, TensorStream]:
+    def fuse(tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
+        return _once_each(experts.fuse(manifest, tensors))
+
+    if specs is not None:
+        if not any(experts.needs_fusing(manifest, name, spec.shape) for name, spec in specs.items()):
+            return specs, stream
+        specs = _specs_after(fuse, specs)
+    return specs, TensorStream(fuse(stream), stream.tied_names, stream.config)
+
+
+def _specs_after(convert: Callable[[NamedTensors], NamedTensors], specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    empty = ((name, torch.empty(spec.shape, dtype=spec.dtype, device="meta")) for name, spec in specs.items())
+    return {name: Spec.of(tensor) for name, tensor in convert(empty)}
+
+
+def _once_each(tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
+    seen = set()
+    for name, tensor in tensors:
+        if name in seen:
+            raise UpdateRefused(f"{name} is given twice: in memory's layout and in the checkpoint's.", Kind.NAME)
+        seen.add(name)
+        yield name, tensor
 
 
 def _convert_lazily(manifest: Manifest, stream: TensorStream) -> Iterator[tuple[str, torch.Tensor]]:
@@ -102,12 +130,7 @@ class _Layout:
         return step if isinstance(step := self._steps.get(name), str) else name
 
     def convert(self, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
-        seen = set()
-        for name, tensor in self._apply_steps(tensors):
-            if name in seen:
-                raise UpdateRefused(f"{name} is given twice: in memory's layout and in the checkpoint's.", Kind.NAME)
-            seen.add(name)
-            yield name, tensor
+        return _once_each(self._apply_steps(tensors))
 
     def _apply_steps(self, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
         waiting: dict[ModelTensor, tuple[str, torch.Tensor]] = {}
@@ -137,9 +160,11 @@ class _Layout:
             target, converts = loading.rename_source_key(name, renamings, converters, model.base_model_prefix, memory)
             if not converts:
                 renamed[target if target in memory else name] = name
-        model._weight_conversions = [rule for rule in rules if rule.was_used()]
 
         tensors: dict[str, ModelTensor] = {name: RankTensor(tensor) for name, tensor in memory.items()}
+        submodels = {f"{name}.": each for name, each in model.named_modules() if name and hasattr(each, "post_init")}
+        by_default = list(saving_steps("", tensors, {"": model, **submodels}))
+        model._weight_conversions = [rule for rule in rules if rule.was_used()]
         self._shapes = {name: tensor.spec.shape for name, tensor in tensors.items()}
         self._steps = {name: saved for name, saved in renamed.items() if saved != name}
         for name, saved, step in list(saving_steps("", tensors, {"": model})):  # A conversion gains inputs as it goes.
@@ -150,6 +175,11 @@ class _Layout:
                     self._steps[name] = saved
             elif all(_fits(manifest, output, spec.shape) for output, spec in step.specs().items()):
                 self._steps[name] = step
+        # A model that was made from its config saves under its family's names, which this checkpoint may not have.
+        for name, saved, step in by_default:
+            is_renamed = not isinstance(step, Conversion) and saved not in memory and saved not in manifest.specs
+            if is_renamed and _fits(manifest, self.renamed(name), self._shapes[name]):
+                self._steps[saved] = self.renamed(name)
 
 
 def _meta_model(config: Mapping[str, Any]) -> Any:
