@@ -369,6 +369,8 @@ class Following(Struct, kw_only=True):
     newest: str | None = None
     behind: int | None = None
     error: str | None = None
+    adapters: "dict[str, Following]" = {}
+    """The same for each LoRA adapter in the store."""
 
 
 class Status(State, kw_only=True):
