@@ -6,12 +6,11 @@ import numpy as np
 from numba import njit
 
 _I, _F = np.int32, np.float32
-_LARGEST = _I(0x43E00000)  # 448.0
-_SMALLEST_NORMAL = _I(121 << 23)  # 2 ** -6
-# A float32 of this size has a last place of 2 ** -9, the step between FP8's subnormals. Adding it rounds to that step.
-_ROUNDER, _ROUNDER_BITS = _F(2.0**14), _I(141 << 23)
-# From float32's exponent bias to FP8's, and just under half of the 20 bits that are dropped.
-_REBIAS_AND_HALF = _I(((7 - 127) << 23) + (1 << 19) - 1)
+# These are bits of a float32.
+_EXPONENT, _MAGNITUDE = _I(0x7F800000), _I(0x7FFFFFFF)
+_LARGEST, _SMALLEST_NORMAL = _I(0x43E00000), _I(121 << 23)  # FP8's: 448 and 2 ** -6
+_DROPPED = 20
+"""How many more bits of mantissa a float32 has."""
 
 
 @njit(nogil=True, cache=True)
@@ -35,16 +34,19 @@ def peaks(bits: Any, height: int, width: int, out: Any) -> None:
 @njit(nogil=True, cache=True, error_model="numpy")
 def encode(bits: Any, height: int, width: int, scales: Any, out: Any) -> None:
     """Divide each finite value by its block's scale, and round to the nearest FP8, with ties to even."""
-    divisors = np.empty(bits.shape[1], _F)
+    divisors, codes = np.empty(bits.shape[1], _F), np.empty(bits.shape[1], _I)
     for band in range(scales.shape[0]):
         for block in range(scales.shape[1]):
             divisors[block * width : (block + 1) * width] = scales[band, block]
         for index in range(band * height, min((band + 1) * height, len(bits))):
             row, target = bits[index], out[index]
             for i in range(len(row)):
-                word = _I(row[i])
-                quotient = _F(_I((word & 0x7FFF) << 16).view(_F) / divisors[i])
-                size = min(quotient.view(_I), _LARGEST)
-                normal = _I(_I(size + _REBIAS_AND_HALF + ((size >> 20) & 1)) >> 20)
-                subnormal = _I(_F(quotient + _ROUNDER).view(_I) - _ROUNDER_BITS)
-                target[i] = (subnormal if size < _SMALLEST_NORMAL else normal) | ((word >> 8) & 0x80)
+                word = _I(_I(row[i]) << 16)
+                size = min(_F(_I(word & _MAGNITUDE).view(_F) / divisors[i]).view(_I), _LARGEST)
+                exponent = max(_I(size & _EXPONENT), _SMALLEST_NORMAL)
+                # A float 2 ** 20 times as large has FP8's step as its last place. So the addition rounds, and the
+                # lowest bits of the sum count steps. FP8 has eight of them to each exponent.
+                steps = _F(_I(size).view(_F) + _I(exponent + (_DROPPED << 23)).view(_F)).view(_I)
+                codes[i] = _I(steps + (_I(exponent - _SMALLEST_NORMAL) >> _DROPPED)) | _I(_I(word >> 24) & 0x80)
+            for i in range(len(row)):  # Narrowing to bytes is faster in a loop of its own.
+                target[i] = codes[i]
