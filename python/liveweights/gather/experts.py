@@ -16,7 +16,7 @@ from liveweights.core.tensors import NamedTensors, Spec
 _INPUTS_FIRST = {"qwen3_5_moe": False, "qwen3_5_moe_text": False, "qwen3_vl_moe": True}
 """By model type, whether an expert's matrix in a fused tensor is the transpose of a linear layer's."""
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(0|[1-9]\d{0,5})\.(gate|up|down)_proj\.weight", re.ASCII)
-_FUSED = (".experts.gate_up_proj", ".experts.down_proj")
+FUSED = (".experts.gate_up_proj", ".experts.down_proj")
 
 
 def applies_to(manifest: Manifest) -> bool:
@@ -52,7 +52,7 @@ def _stack(manifest: Manifest, spec: Spec, parts: list[torch.Tensor]) -> torch.T
 
 def _is_transposed(manifest: Manifest, name: str, shape: tuple[int, ...]) -> bool:
     """Only the shape tells, so square experts are taken to be in the server's layout, as transformers takes them."""
-    if not (name.endswith(_FUSED) and name in manifest.specs and _INPUTS_FIRST[manifest.config["model_type"]]):
+    if not (name.endswith(FUSED) and name in manifest.specs and _INPUTS_FIRST[manifest.config["model_type"]]):
         return False
     served = manifest.specs[name].shape
     return shape != served and shape == (served[0], *served[:0:-1])

@@ -92,6 +92,8 @@ def _convert_lazily(manifest: Manifest, stream: TensorStream) -> Iterator[tuple[
 
 
 def _fits(manifest: Manifest, name: str, shape: tuple[int, ...]) -> bool:
+    if name.endswith(experts.FUSED) and name not in manifest.specs:
+        return name in manifest.ignored  # Not every server splits them itself.
     spec = manifest.specs.get(name) or manifest.spec(name)
     return spec.shape == shape if spec else name in manifest.ignored
 
