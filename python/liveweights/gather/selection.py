@@ -141,7 +141,7 @@ class Selection:
             if ".lora_" in name and any(factor in name for factor in _LORA_FACTORS):
                 raise UpdateRefused(
                     f"{name} is a LoRA factor, and its scale is not among the tensors. "
-                    "Publish the PEFT model itself, which is sent merged.",
+                    "Publish the PEFT model itself, which is sent merged, or give `adapter` and `config`.",
                     Kind.ADAPTER,
                 )
             tensor = shards.wrap(value)

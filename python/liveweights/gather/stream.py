@@ -29,7 +29,7 @@ _OTHER_SHARDS = "which tensors they hold as shards. Each needs the same wrappers
 
 
 def gather(
-    weights: Weights,
+    weights: Weights | ModuleTensors,
     deliver: Deliver[T],
     *,
     rename: Callable[[str], str] | None = None,
@@ -49,7 +49,7 @@ def gather(
 
 
 def gather_jointly(
-    weights: Weights,
+    weights: Weights | ModuleTensors,
     deliver: Deliver[T],
     *,
     rename: Callable[[str], str] | None,
@@ -64,8 +64,8 @@ def gather_jointly(
         weights = Checkpoint(weights)
     if isinstance(weights, Checkpoint):
         return _deliver_files(weights, selection, deliver), False
-    if isinstance(weights, torch.nn.Module):
-        module = ModuleTensors(weights)
+    if isinstance(weights, torch.nn.Module | ModuleTensors):
+        module = weights if isinstance(weights, ModuleTensors) else ModuleTensors(weights)
         collective, select = module.collective, lambda: selection.add_module(module)
     elif isinstance(weights, Mapping):
         items = weights.items()

@@ -115,7 +115,8 @@ def _weight_files(folder: Path) -> list[Path]:
             return files
     if any((folder / name).exists() for name in _ADAPTER_FILES):
         raise UpdateRefused(
-            f"{folder} holds only a LoRA adapter. Load it with PEFT and publish that model, which sends it merged, "
+            f"{folder} holds only a LoRA adapter. To serve it as one, give it a name with `adapter` or --adapter. "
+            "Load it with PEFT and publish that model, which sends it merged, "
             "or save the result of merge_and_unload().",
             Kind.FILE,
         )
