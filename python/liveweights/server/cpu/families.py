@@ -42,6 +42,7 @@ def adapt_to(model: torch.nn.Module) -> None:
 
 
 def _allow_dp_attention() -> None:
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers import dp_attention
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.model_executor import forward_batch_info
@@ -50,6 +51,15 @@ def _allow_dp_attention() -> None:
     # The ranks pad their batches to one size: without pinned memory, and with requests of this length.
     forward_batch_info._is_cpu = True
     TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
+    # The public methods go through operators that are registered only for a GPU.
+    GroupCoordinator.all_gather_into_tensor = GroupCoordinator._all_gather_into_tensor
+    GroupCoordinator.reduce_scatter_tensor = GroupCoordinator._reduce_scatter_tensor
+    GroupCoordinator.reduce_scatterv = _reduce_scatter_unevenly
+
+
+def _reduce_scatter_unevenly(group: Any, tensor: torch.Tensor, output: torch.Tensor, sizes: list[int]) -> torch.Tensor:
+    """SGLang has this only over NCCL."""
+    return output.copy_(group.all_reduce(tensor.clone()).split(sizes)[group.rank_in_group])
 
 
 @functools.cache
