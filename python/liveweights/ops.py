@@ -48,6 +48,7 @@ class StoredSource(Struct, tag="store"):
 Source = (
     protocol.DiskSource
     | protocol.RingSource
+    | protocol.DeviceRingSource
     | protocol.StreamSource
     | StoredSource
     | BucketSource

@@ -73,6 +73,10 @@ class RingSource(Message, tag="shm"):
     address: Annotated[str, Meta(pattern=r"^liveweights-[0-9a-f]{32}\Z")]
 
 
+class DeviceRingSource(RingSource, tag="cuda_ipc"):
+    """The same, with an offer of slots on the publisher's GPU. Revision 3."""
+
+
 class StreamSource(Message, tag="broadcast"):
     """A publisher's broadcast, on a group that the server has joined."""
 
@@ -114,7 +118,7 @@ class PublishOptions(Message, kw_only=True, omit_defaults=True):
 class Publish(PublishOptions, kw_only=True):
     """The body of /publish_weights."""
 
-    source: DiskSource | RingSource | StreamSource | StoreSource
+    source: DiskSource | RingSource | DeviceRingSource | StreamSource | StoreSource
 
 
 class CommitRequest(Message):
@@ -174,7 +178,7 @@ class Wake(Struct):
     tags: list[Label] | None = None
 
 
-class Join(Message, kw_only=True):
+class Join(Message, kw_only=True, omit_defaults=True):
     """Form a group with a publisher, which is its rank 0."""
 
     group: Label
@@ -185,6 +189,8 @@ class Join(Message, kw_only=True):
     backend: Literal["gloo", "nccl"]
     timeout: Seconds | None = None
     """For a gloo collective, where the server's own is too long to wait for a frozen member."""
+    connect: bool = False
+    """Forming ends with a broadcast of one byte, by which NCCL connects. Revision 3."""
 
 
 class Relay(Message, kw_only=True):
@@ -281,6 +287,15 @@ class LoraLimits(Struct, kw_only=True):
     dtype: str
 
 
+class Gpu(Struct, kw_only=True):
+    """One process on one GPU. A sender chooses its transport by these."""
+
+    uuid: str
+    node: str
+    nccl_cumem: bool
+    """NCCL_CUMEM_ENABLE, which must be the same for the members of a group on one node."""
+
+
 class State(Struct, kw_only=True):
     """What the ranks know of their weights and memory."""
 
@@ -296,6 +311,8 @@ class State(Struct, kw_only=True):
     unwritten_count: int
     groups: list[str]
     custom_loaders: list[str] = []
+    gpus: list[Gpu] = []
+    """One for each rank that runs on a GPU. Revision 3."""
     lora: LoraLimits | None = None
     """None on a server that takes no adapters."""
     adapters: dict[str, AdapterStatus] = {}
@@ -332,6 +349,7 @@ class State(Struct, kw_only=True):
             unwritten=sorted({name for state in states for name in state.unwritten})[:SHOWN],
             unwritten_count=max(state.unwritten_count for state in states),
             groups=[group for group in first.groups if all(group in state.groups for state in states)],
+            gpus=[gpu for state in states for gpu in state.gpus],
         )
 
     def why_unavailable(self) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from liveweights import ops
+from liveweights.core import cuda
 from liveweights.errors import Conflict, Kind, LiveWeightsError, UpdateRefused
 from liveweights.ops import Outcome
 from liveweights.protocol import KV_CACHE, Failure, Receipt, Role, State
@@ -280,9 +281,8 @@ class WeightManager:
         return digest_of(await self.tasks.later(served.read)) != transaction.before.digest
 
     def _state(self) -> State:
-        return State.merge(
-            self.tasks.gather(self.rank.state(self.sources.groups.names, [*self.sources.custom_loaders]))
-        )
+        own = self.rank.state(self.sources.groups.names, [*self.sources.custom_loaders])
+        return State.merge(self.tasks.gather(msgspec.structs.replace(own, gpus=cuda.describe(self.tasks.device))))
 
     async def _on_helper(self, work: Callable[[], T]) -> list[T]:
         self._helper = _Helper.AT_WORK
