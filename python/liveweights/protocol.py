@@ -228,6 +228,16 @@ class OfRole(Message, omit_defaults=True):
     """For /weight_manifest: what an adapter with this config has to hold. Without one, what the served one holds."""
 
 
+class JournalSize(Struct, kw_only=True):
+    """What a journal holds, on the first rank."""
+
+    words: int = 0
+    """The 16-bit words that differ between the old weights and the new."""
+    nbytes: int = 0
+    spilled_bytes: int = 0
+    """Of the storages that changed too densely, and lie in a shadow."""
+
+
 class Receipt(Struct, kw_only=True):
     """What a vote, a commit or a rollback has done."""
 
@@ -250,6 +260,7 @@ class Receipt(Struct, kw_only=True):
     """The servers that were sent whole weights after all: they were on another base, or missed the commit."""
     adapter: str | None = None
     """If set, `version` and `digest` are this adapter's."""
+    journal: JournalSize | None = None
 
 
 class ModelStatus(Struct, kw_only=True):
@@ -316,6 +327,10 @@ class State(Struct, kw_only=True):
     lora: LoraLimits | None = None
     """None on a server that takes no adapters."""
     adapters: dict[str, AdapterStatus] = {}
+    journal: JournalSize | None = None
+    """What is kept for the rollback. None on a server that stages into a shadow."""
+    rollback_lost: bool = False
+    """Whether an update that then failed has taken the memory of the last commit's rollback."""
 
     @staticmethod
     def merge(states: Sequence["State"]) -> "State":
@@ -343,6 +358,7 @@ class State(Struct, kw_only=True):
             models=models,
             adapters=adapters,
             can_rollback=all(state.can_rollback for state in states),
+            rollback_lost=any(state.rollback_lost for state in states),
             memory={tag: min(state.memory[tag] for state in states) for tag in TAGS},
             away=[tag for tag in TAGS if any(tag in state.away for state in states)],
             weights=worst(state.weights for state in states),

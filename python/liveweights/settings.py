@@ -16,7 +16,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename=lambda field: f
     staging: Method = "plan"
     """The fastest way that may be used. A model that needs a more general one gets that."""
     commit: Literal["auto", "copy"] = "auto"
-    shadow: Literal["auto", "host"] = "auto"
+    shadow: Literal["auto", "host", "journal"] = "auto"
     strict: bool = True
     timeout: Seconds = 300.0
     """How long a sender may stay silent: in a transaction, in a collective, or forming a group."""

@@ -21,7 +21,7 @@ class Writing(enum.StrEnum):
     """Where and when a transaction's tensors are written."""
 
     SHADOW = "shadow"
-    """Into a second copy of the weights, while generation goes on. The commit exchanges the two."""
+    """Into the journal or the shadow, while generation goes on. The commit exchanges that with serving memory."""
     LIVE = "live"
     """Into serving memory, as they arrive."""
     DEFERRED = "deferred"
@@ -54,7 +54,7 @@ class Staged(enum.StrEnum):
 
     NOTHING = "nothing"
     IN_SHADOW = "in shadow"
-    """The shadow has been written, so the weights that it held for a rollback are gone."""
+    """The journal or the shadow has been written."""
     TORN = "torn"
     """Serving memory has been written, and may be neither the old weights nor the new."""
     EXCHANGED = "exchanged"

@@ -5,14 +5,15 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from liveweights.core import delta, digest, kernels
-from liveweights.core.digest import MODULUS, Job, Region, scan, scan_with_torch, tensor_digest
-from liveweights.core.tensors import Piece, Spec
+from liveweights.core import delta, digest, kernels, table
+from liveweights.core.digest import MODULUS, Job, Region, scan, tensor_digest
+from liveweights.core.tensors import Patch, Piece, Spec
+from liveweights.worker.parts import patched
+from liveweights.worker.plan import Block
+from liveweights.worker.plan_table import PlanTable
 
-CPU = torch.device("cpu")
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e5m2, torch.float8_e4m3fn]
 ONE_NAN = [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu]
-SCANS = pytest.mark.parametrize("run", [scan, lambda jobs: scan_with_torch(jobs, CPU)], ids=["compiled", "torch"])
 seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 
 
@@ -60,76 +61,41 @@ def test_any_cut_gives_the_whole_tensors_digest(case):
     assert all(each.finite for each in scans) == tensor.double().isfinite().all()
 
 
-@seeded
-@given(cut_tensors(), st.sampled_from([4104, 20_000, 1 << 20]))
-def test_the_torch_form_equals_the_compiled_loop(case, chunk):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(digest, "_DEVICE_CHUNK", chunk)
-        assert stage_cut(lambda jobs: scan_with_torch(jobs, CPU), *case) == stage_cut(scan, *case)
-
-
-@seeded
-@given(cut_tensors(), st.booleans(), st.booleans())
-def test_a_delta_reaches_any_cut_in_one_pass(case, in_place, with_torch):
-    new, rectangles, _ = case
-    size, old = new.element_size(), new.clone()
-    old.view(torch.uint8).view(-1)[5 :: 37 * size] += 3
-    blob, gain = delta.encode_and_hash("w", old.clone(), new)
-    assume(blob)
-    assert (tensor_digest("w", old) + gain) % MODULUS == tensor_digest("w", new)
-    changes, scans, stride = delta.decode(blob, Spec.of(new)), [], new.shape[1] * size
-    for (top, bottom), (left, right) in rectangles:
-        before, after = (t.view(torch.uint8)[top:bottom, left * size : right * size].flatten() for t in (old, new))
-        base = torch.nn.functional.pad(before, (size, size), value=7)
-        memory = base if in_place else torch.full_like(base, 7)
-        region = Region(top * stride + left * size, stride, bottom - top, (right - left) * size)
-        job = Job("w", new.dtype, region, memory.untyped_storage(), size)
-        if with_torch:
-            digest.patch_with_torch(job, base.untyped_storage(), *changes)
-        scans += scan([job]) if with_torch else [digest.scan_patched(job, base.untyped_storage(), *changes)]
-        assert torch.equal(memory, torch.nn.functional.pad(after, (size, size), value=7))
-        assert in_place or torch.equal(base[size:-size], before)
-    assert sum(each.digest for each in scans) % MODULUS == tensor_digest("w", new)
-    assert all(each.finite for each in scans) == new.double().isfinite().all()
-
-
-@SCANS
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_nan_and_infinity_are_found_in_every_position(run, dtype):
+def test_nan_and_infinity_are_found_in_every_position(dtype):
     """Every lane of a word, the partial words at both ends, and both sides of a page's edge."""
     first, length = kernels.PAGE // dtype.itemsize - 13, 27
     largest = torch.full([length], torch.finfo(dtype).max, dtype=torch.float64) * torch.tensor([1, -1, 1]).repeat(9)
     bad = [float("nan")] + [float("inf"), -float("inf")] * (dtype != torch.float8_e4m3fn)
     tensors = [largest.index_fill(0, torch.tensor(at), value) for at in range(length) for value in bad]
     pieces = [Piece("w", (first + length,), first, tensor.to(dtype)) for tensor in (largest, *tensors)]
-    assert [each.finite for each in run([Job.reading(piece) for piece in pieces])] == [True] + [False] * len(tensors)
+    assert [each.finite for each in scan([Job.reading(piece) for piece in pieces])] == [True] + [False] * len(tensors)
 
 
-@SCANS
 @pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
-def test_every_bit_pattern_of_the_narrow_floats(run, dtype):
+def test_every_bit_pattern_of_the_narrow_floats(dtype):
     patterns = torch.arange(256**dtype.itemsize).to({1: torch.uint8, 2: torch.int16}[dtype.itemsize])
     finite = patterns.view(dtype).float().isfinite()
     groups = [patterns[finite], *patterns[~finite].split(1)]
-    scans = run([Job.reading(Piece.whole("w", group.view(dtype))) for group in groups])
+    scans = scan([Job.reading(Piece.whole("w", group.view(dtype))) for group in groups])
     assert [each.finite for each in scans] == [True] + [False] * (len(groups) - 1)
 
 
-@SCANS
-def test_integers_and_empty_tensors_are_finite(run):
-    ones, empty = run([Job.reading(Piece.whole("w", t)) for t in (torch.full([9], -1), torch.empty(0, 4))])
+def test_integers_and_empty_tensors_are_finite():
+    ones, empty = scan([Job.reading(Piece.whole("w", t)) for t in (torch.full([9], -1), torch.empty(0, 4))])
     assert ones.finite
     assert empty == (0, True)
 
 
 @seeded
-@given(cut_tensors(), st.integers(1, 70), st.booleans())
-def test_padded_rows_are_copied_hashed_and_patched_around_their_padding(case, pad, with_torch):
+@given(cut_tensors(), st.integers(0, 70), st.sampled_from([64, 1 << 20]))
+def test_padded_rows_are_copied_hashed_and_patched_around_their_padding(case, pad, limit):
     new, rectangles, pieces = case
     size, old, digests = new.element_size(), new.clone(), {"old": 0, "new": 0}
     old.view(torch.uint8).view(-1)[5 :: 37 * size] += 3
-    assume(blob := delta.encode(old.clone(), new))
-    run = (lambda jobs: scan_with_torch(jobs, CPU)) if with_torch else scan
+    blob, gain = delta.encode_and_hash("w", old.clone(), new)
+    assume(blob)
+    assert (tensor_digest("w", old) + gain) % MODULUS == tensor_digest("w", new)
     for (top, bottom), (left, right) in rectangles:
         before, after = (
             torch.nn.functional.pad(
@@ -137,16 +103,18 @@ def test_padded_rows_are_copied_hashed_and_patched_around_their_padding(case, pa
             )
             for t in (old, new)
         )
-        stride, base, memory = new.shape[1] * size, torch.full_like(before, 7), torch.full_like(before, 7)
+        stride, memory = new.shape[1] * size, torch.full_like(before, 7, memory_format=torch.contiguous_format)
         region = Region(top * stride + left * size, stride, bottom - top, (right - left) * size)
-        job = Job("w", new.dtype, region, base.untyped_storage(), 0, pad=pad * size)
+        job = Job("w", new.dtype, region, memory.untyped_storage(), 0, pad=pad * size)
         sources = [Piece("w", new.shape, low, old.view(-1)[low:high]) for low, high in pieces]
-        digests["old"] += sum(each.digest for each in run([job._replace(source=source) for source in sources]))
-        job = job._replace(storage=memory.untyped_storage())
-        patch = digest.patch_with_torch if with_torch else digest.scan_patched
-        patch(job, base.untyped_storage(), *delta.decode(blob, Spec.of(new)))
-        digests["new"] += run([job])[0].digest
-        assert torch.equal(base, before) and torch.equal(memory, after)
+        digests["old"] += sum(each.digest for each in scan([job._replace(source=source) for source in sources]))
+        assert torch.equal(memory, before)
+        plan = PlanTable({"w": Spec.of(new)}, {"w": [Block(region, job.storage, 0, pad=job.pad)]})
+        parts = list(patched(Patch("w", Spec.of(new), blob), plan, None, limit))
+        rows = table.of([part.row for part in parts])
+        rows[:, kernels.MEMORY] += memory.data_ptr()
+        digests["new"] += sum(table.scan(rows, table.CPU)[0].tolist())
+        assert torch.equal(memory, after)
     assert [each % MODULUS for each in digests.values()] == [tensor_digest("w", old), tensor_digest("w", new)]
 
 
@@ -169,9 +137,8 @@ def test_stored_digests_stay_valid():
     assert digest.total([tensor_digest("w", torch.arange(5000, dtype=torch.int32))]) == "a9ae632a1ec8d6fe"
 
 
-@SCANS
 @pytest.mark.parametrize("dtype", ONE_NAN, ids=str)
-def test_every_bit_pattern_of_the_floats_with_one_nan(run, dtype):
+def test_every_bit_pattern_of_the_floats_with_one_nan(dtype):
     """In the partial words at both ends, in a whole cache line, and past a page's edge."""
     patterns, length = torch.arange(256, dtype=torch.uint8), kernels.PAGE + 200
     expected = patterns.view(dtype).float().isfinite().tolist()
@@ -179,7 +146,7 @@ def test_every_bit_pattern_of_the_floats_with_one_nan(run, dtype):
     for at in (0, 70, kernels.PAGE + 9, length - 1):
         rows = torch.ones(256, length, dtype=torch.uint8).index_copy(1, torch.tensor([at]), patterns[:, None])
         floats, integers = (
-            run([Job.reading(Piece("w", (length + 3,), 3, row)) for row in rows.view(each)])
+            scan([Job.reading(Piece("w", (length + 3,), 3, row)) for row in rows.view(each)])
             for each in (dtype, torch.uint8)
         )
         assert [each.finite for each in floats] == expected

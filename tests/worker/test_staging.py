@@ -18,7 +18,8 @@ O = toy.Q.replace("q_proj", "o_proj")  # noqa: E741
 QKV = toy.Q.replace("q_proj", "qkv_proj")
 STAGED = {
     "plan, swap": {},
-    "plan, copy": {"swaps": False},
+    "plan, journal": {"swaps": False, "shadow": "journal"},
+    "plan, host shadow": {"swaps": False, "shadow": "host"},
     "loader, swap": {"kind": "derived"},
     "loader, copy": {"kind": "derived", "swaps": False},
 }
@@ -88,7 +89,7 @@ def test_nothing_shows_before_the_commit_and_a_rollback_undoes_it(options, monke
 
 
 @ways(STAGED)
-def test_a_rollback_lasts_until_the_shadow_is_written(options, monkeypatch):
+def test_a_dense_steps_rollback_lasts_until_the_shadow_is_written(options, monkeypatch):
     monkeypatch.setattr(loading, "BATCH_BYTES", 1)
     world = World(**options)
     world.update(B)
@@ -96,11 +97,11 @@ def test_a_rollback_lasts_until_the_shadow_is_written(options, monkeypatch):
         world.update({toy.Q: torch.ones(3)})
     assert world.state.can_rollback
     world.begin()
-    world.stage({toy.Q: C[toy.Q]})
+    world.stage(C)
     with pytest.raises(Conflict):
         world.rollback()
     world.abort()
-    assert not world.state.can_rollback
+    assert (world.state.can_rollback, world.state.rollback_lost) == (False, True)
     assert world.serves(B)
 
 

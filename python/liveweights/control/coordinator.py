@@ -161,8 +161,8 @@ class Coordinator:
         async with self.lock:
             if not (await self.replicas.state()).can_rollback:
                 raise Conflict(
-                    "There is nothing to roll back. Only the last staged update can be undone, and only until the "
-                    "next one starts to write or memory is released.",
+                    "There is nothing to roll back. Only the last staged update can be undone: until memory is "
+                    "released, and if it changed most values, until the next one starts to write.",
                     Kind.ROLLBACK,
                 )
             commit = ops.Commit(in_flight=request.in_flight, origin=self._origin_before)

@@ -47,6 +47,8 @@ class Service:
             state = await self.replicas.state()
             serving = f'Version "{state.models["target"].version}" is still being served.'
             note = "" if error.kind == Kind.ASLEEP else self.replicas.unavailable or serving
+            if state.rollback_lost:
+                note += " It cannot be rolled back: its step changed too much to be kept beside the update that failed."
             raise type(error)(f"{error} {note}".strip(), error.kind) from None
 
     async def pause(self, mode: str, pause: Callable[[], Awaitable[None]]) -> None:

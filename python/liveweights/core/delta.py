@@ -97,7 +97,7 @@ def decode(blob: bytes, spec: Spec) -> tuple[npt.NDArray[np.int64], Array]:
 
 def apply(tensor: torch.Tensor, blob: bytes) -> None:
     """Turn the base of `blob` into the new tensor, in place. A refused blob leaves it as it was."""
-    _add(_bits(tensor), *decode(blob, Spec.of(tensor)))
+    add_steps(_bits(tensor), *decode(blob, Spec.of(tensor)))
 
 
 def changed(blob: bytes) -> int:
@@ -132,7 +132,7 @@ def _mostly_differs(old: Array, new: Array) -> bool:
 
 
 @_kernel
-def _find(old: Array, new: Array, start: int, stop: int, found: Array) -> int:
+def find_changes(old: Array, new: Array, start: int, stop: int, found: Array) -> int:
     """List in `found` the indices from `start` to `stop` at which the two differ, and count them."""
     count = 0
     tail = stop - (stop - start) % LANES
@@ -178,7 +178,7 @@ def _scan(old: Array, new: Array, gaps: Array, steps: Array, low: Array, seed: i
     spare = uint64(64 - 8 * old.itemsize)
     count, large, following, position, word, gain = 0, 0, uint64(0), uint64(0), uint64(0), uint64(0)
     for start in range(0, old.size, _CHUNK):
-        hits = _find(old, new, start, min(start + _CHUNK, old.size), found)
+        hits = find_changes(old, new, start, min(start + _CHUNK, old.size), found)
         if count + hits > gaps.size:
             return -1, 0, 0, uint64(0)
         for hit in range(hits):
@@ -234,6 +234,6 @@ def _expand(gaps: Array, steps: Array, low: Array, low_bits: int, numel: int, in
 
 
 @_kernel
-def _add(bits: Array, indices: Array, steps: Array) -> None:
+def add_steps(bits: Array, indices: Array, steps: Array) -> None:
     for slot in range(indices.size):
         bits[indices[slot]] += steps[slot]

@@ -17,11 +17,12 @@ from liveweights.core.simd import LINE, fence, scan_lines, stream_line
 Array = npt.NDArray[Any]
 
 PAGE = 4096
-# The columns of the table that `scan_rows` takes. Its docstring explains the first nine, and `digest` the masks.
-MEMORY, PITCH, SOURCE, OFFSET, STRIDE, ROWS, RUN, LOW, HIGH, SEED, EXPONENT, CARRY, SIGN, NAN_BYTE = range(14)
-COLUMNS = NAN_BYTE + 1
+# A table has a row for each rectangle of bytes: ROWS runs of RUN bytes. They lie at MEMORY, PITCH apart, and belong at
+# OFFSET, STRIDE apart, in the whole tensor. Unless SOURCE is 0 their new values are there, SOURCE_PITCH apart: as they
+# will be served, or with CAST as float32 for a bfloat16 tensor. `digest.key_of` gives the five from SEED on.
+MEMORY, PITCH, SOURCE, SOURCE_PITCH, OFFSET, STRIDE, ROWS, RUN, SEED, EXPONENT, CARRY, SIGN, NAN_BYTE, CAST = range(14)
+COLUMNS = CAST + 1
 
-_PATCH_BYTES = 128 << 10
 _U = np.uint64
 _LOW_HALF, _HALF = _U(0xFFFFFFFF), _U(32)
 
@@ -99,8 +100,8 @@ def _holds_byte(source: Any, count: Any, byte: Any) -> Any:
     return found
 
 
-@njit(inline="always")
-def _run(job: Any, coefficients: Any, source: Any, memory: Any, first: Any, count: Any) -> Any:
+@njit(nogil=True, cache=True)
+def hash_run(job: Any, coefficients: Any, source: Any, memory: Any, first: Any, count: Any) -> Any:
     """Hash `count` bytes that belong at `first` in the whole tensor, on their way from `source` to `memory`."""
     exponent, carry, sign, nan_byte = _U(job[EXPONENT]), _U(job[CARRY]), _U(job[SIGN]), np.uint8(job[NAN_BYTE])
     total = flags = _U(0)
@@ -124,58 +125,59 @@ def _run(job: Any, coefficients: Any, source: Any, memory: Any, first: Any, coun
 
 
 @njit(nogil=True, cache=True)
-def scan_rows(table: Any, coefficients: Any, digests: Any, finite: Any) -> None:
-    """For each job in `table`: hash the bytes at MEMORY, first copying them there from SOURCE unless that is 0.
+def narrow(source: Any, target: Any, count: Any) -> Any:
+    """Round float32 to `count` bytes of bfloat16, to the nearest even as torch does. Returns `target`."""
+    wide, short = carray(pointer(source), count // 2, np.uint32), carray(pointer(target), count // 2, np.uint16)
+    for i in range(count // 2):
+        bits = wide[i]
+        rounded = np.uint32(bits + np.uint32(0x7FFF) + (bits >> np.uint32(16) & np.uint32(1))) >> np.uint32(16)
+        short[i] = 0x7FC0 if bits & np.uint32(0x7FFFFFFF) > np.uint32(0x7F800000) else rounded
+    return target
 
-    MEMORY holds ROWS runs, PITCH apart. They belong at OFFSET, STRIDE apart, in the whole tensor, of which only the
-    bytes from LOW to HIGH are taken. SOURCE is the address of byte LOW.
-    """
+
+@njit(nogil=True, cache=True)
+def scan_rows(table: Any, coefficients: Any, digests: Any, finite: Any) -> None:
+    """Hash the bytes of each row of `table`, and copy them from SOURCE to MEMORY unless that is 0."""
+    buffer = np.empty(PAGE, np.uint8)
     for index in range(len(table)):
         job = table[index]
         total = flags = _U(0)
-        for row in range(max(0, (job[LOW] - job[OFFSET]) // job[STRIDE]), job[ROWS]):
-            first = job[OFFSET] + row * job[STRIDE]
-            if first >= job[HIGH]:
-                break
-            at, end = max(first, job[LOW]), min(first + job[RUN], job[HIGH])
-            memory = job[MEMORY] + row * job[PITCH] + at - first
-            source = job[SOURCE] + at - job[LOW] if job[SOURCE] else memory
-            part, seen = _run(job, coefficients, source, memory, at, end - at)
-            total, flags = total + part, flags | seen
+        step = PAGE if job[CAST] else max(job[RUN], 1)
+        for row in range(job[ROWS]):
+            memory, first = job[MEMORY] + row * job[PITCH], job[OFFSET] + row * job[STRIDE]
+            source = job[SOURCE] + row * job[SOURCE_PITCH] if job[SOURCE] else memory
+            for done in range(0, job[RUN], step):
+                count = min(step, job[RUN] - done)
+                values = narrow(source + 2 * done, np.int64(buffer.ctypes.data), count) if job[CAST] else source
+                part, seen = hash_run(job, coefficients, values, memory + done, first + done, count)
+                total, flags = total + part, flags | seen
         digests[index], finite[index] = total, flags == 0
     fence()
 
 
 @njit(nogil=True, cache=True)
-def patch_rows(job: Any, base: Any, indices: Any, steps: Any, coefficients: Any) -> Any:
-    """`scan_rows` for one job, whose bytes come from `base`, which is laid out as MEMORY is, with steps added.
-
-    They pass through a buffer that stays in the cache, so memory is read once and written once.
-    """
-    size = steps.itemsize
-    buffer = np.empty(_PATCH_BYTES // size, steps.dtype)
-    total = flags = _U(0)
-    for row in range(job[ROWS]):
-        first = job[OFFSET] + row * job[STRIDE]
-        change = np.searchsorted(indices, first // size)
-        for done in range(0, job[RUN], _PATCH_BYTES):
-            place, count = row * job[PITCH] + done, min(_PATCH_BYTES, job[RUN] - done) // size
-            old, start = carray(pointer(base + place), count, steps.dtype), (first + done) // size
-            for i in range(count):
-                buffer[i] = old[i]
-            while change < len(indices) and indices[change] < start + count:
-                buffer[indices[change] - start] += steps[change]
-                change += 1
-            source = np.int64(buffer.ctypes.data)
-            part, seen = _run(job, coefficients, source, job[MEMORY] + place, first + done, count * size)
-            total, flags = total + part, flags | seen
+def copy_rows(table: Any) -> None:
+    """`scan_rows` without the hash, for rows of one run."""
+    buffer = np.empty(PAGE, np.uint8)
+    for job in table:
+        if not job[CAST]:
+            _stream(job[SOURCE], job[MEMORY], job[RUN])
+            continue
+        for done in range(0, job[RUN], PAGE):
+            count = min(PAGE, job[RUN] - done)
+            _stream(narrow(job[SOURCE] + 2 * done, np.int64(buffer.ctypes.data), count), job[MEMORY] + done, count)
     fence()
-    return total, flags == 0
 
 
 @njit(nogil=True, cache=True)
 def stream(source: Any, target: Any, count: Any) -> None:
     """Copy bytes around the cache. Lines that another core has just read are slow to take back from its cache."""
+    _stream(source, target, count)
+    fence()
+
+
+@njit(nogil=True, cache=True)
+def _stream(source: Any, target: Any, count: Any) -> None:
     head = min(-target % LINE, count)
     tail = count - (count - head) % LINE
     for at in range(head, tail, LINE):
@@ -185,4 +187,3 @@ def stream(source: Any, target: Any, count: Any) -> None:
         memory[at] = origin[at]
     for at in range(tail, count):
         memory[at] = origin[at]
-    fence()

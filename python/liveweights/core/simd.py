@@ -47,6 +47,11 @@ def stream_line(typing_context: Any, source: Any, target: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing_context: Any, address: Any) -> Any:
+    return types.void(types.int64), lambda _, builder, __, at: _prefetch(builder, at[0], 0)
+
+
+@intrinsic
 def fence(typing_context: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.fence("seq_cst")

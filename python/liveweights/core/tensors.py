@@ -1,5 +1,6 @@
 """The types in which tensors pass from a transport to the worker, and small helpers for their bytes."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from liveweights.core import kernels
+from liveweights.core.kernels import Array
 from liveweights.errors import Kind, UpdateRefused
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -60,11 +62,37 @@ class Patch(NamedTuple):
 Bucket = list[Piece | Patch]
 
 
+@dataclass(frozen=True)
+class Packed:
+    """A bucket of pieces that lie in one buffer of bytes, as columns. Its tensors are made only when it is iterated."""
+
+    memory: torch.Tensor
+    names: list[str]
+    specs: list[tuple[tuple[int, ...], torch.dtype]]
+    """Each equals a `Spec`, and is several times quicker to make."""
+    starts: Array
+    offsets: Array
+    sizes: Array
+    """Like `offsets`, in bytes."""
+
+    def __iter__(self) -> Iterator[Piece]:
+        places = zip(self.starts.tolist(), self.offsets.tolist(), self.sizes.tolist(), strict=True)
+        for name, (shape, dtype), (start, offset, size) in zip(self.names, self.specs, places, strict=True):
+            yield Piece(name, shape, start, self.memory[offset : offset + size].view(dtype))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def where(self, mask: Array) -> "Packed":
+        names, specs = (list(itertools.compress(column, mask.tolist())) for column in (self.names, self.specs))
+        return Packed(self.memory, names, specs, self.starts[mask], self.offsets[mask], self.sizes[mask])  # type: ignore[arg-type]
+
+
 @dataclass(kw_only=True)
 class Feed:
     """What a transport gives. In a stream, a bucket's memory is valid only until the next is asked for."""
 
-    buckets: Iterable[Bucket]
+    buckets: Iterable[Bucket | Packed]
     specs: Mapping[str, Spec] | None = None
     """Everything that will come, where that is known before it does."""
     digest: str | None = None

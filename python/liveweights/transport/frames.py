@@ -1,5 +1,6 @@
 """Packing a stream of tensors into frames of a fixed size, for the ring and for broadcasts. Nothing is pickled."""
 
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Annotated, NamedTuple, Protocol
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from liveweights.core import kernels
-from liveweights.core.tensors import Bucket, Feed, Patch, Piece, Spec, dtype_name, parse_dtype
+from liveweights.core.tensors import Bucket, Feed, Packed, Patch, Spec, dtype_name, parse_dtype
 from liveweights.errors import Kind, UpdateRefused
 
 MAX_ENTRIES = 1024
@@ -20,7 +21,7 @@ _PATCHED_BYTES = 16 << 20
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class FrameEntry(msgspec.Struct, array_like=True):
+class FrameEntry(msgspec.Struct, array_like=True, gc=False):
     """A piece of a tensor or of a delta, and where it lies in a frame."""
 
     name: str
@@ -121,34 +122,46 @@ def decode_header(data: bytes | memoryview) -> Header:
 
 
 def unpack(frames: Iterable[tuple[Header, torch.Tensor]]) -> Feed:
-    def buckets() -> Iterator[Bucket]:
+    def buckets() -> Iterator[Bucket | Packed]:
         blob = bytearray()
         for header, slot in frames:
             if header.error is not None:
                 raise UpdateRefused(f"The sender gave up: {header.error}", Kind.SENDER)
-            bucket: Bucket = []
-            filled = min(header.nbytes, slot.numel()) // _ALIGNMENT * _ALIGNMENT
-            typed: dict[torch.dtype, torch.Tensor] = {}
-            for entry in header.entries:
-                dtype = parse_dtype(entry.dtype)
-                size = dtype.itemsize if entry.delta_bytes is None else 1
-                if entry.offset % size or entry.nbytes % size or entry.offset + entry.nbytes > filled:
-                    raise UpdateRefused(f"{entry.name}: its place in the frame is not a valid one.", Kind.PAYLOAD)
-                if entry.delta_bytes is None:
-                    if dtype not in typed:
-                        typed[dtype] = slot[:filled].view(dtype)
-                    data = typed[dtype][entry.offset // size : (entry.offset + entry.nbytes) // size]
-                    bucket.append(Piece(entry.name, entry.shape, entry.start, data))
-                    continue
-                spec = Spec(entry.shape, dtype)
-                blob += slot[entry.offset : entry.offset + entry.nbytes].cpu().numpy().data
-                if len(blob) > 2 * spec.nbytes + 1024:
-                    raise UpdateRefused(f"{entry.name}: the delta is larger than its tensor.", Kind.DELTA)
-                if len(blob) >= entry.delta_bytes:
-                    bucket.append(Patch(entry.name, spec, bytes(blob)))
-                    blob.clear()
             feed.digest = header.digest
-            yield bucket
+            if header.entries:
+                memory = slot[: min(header.nbytes, slot.numel()) // _ALIGNMENT * _ALIGNMENT]
+                has_deltas = any(entry.delta_bytes is not None for entry in header.entries)
+                packed = _packed(header.entries, memory)
+                yield _with_deltas(header.entries, packed, blob) if has_deltas else packed
 
     feed = Feed(buckets=buckets())
     return feed
+
+
+def _packed(entries: list[FrameEntry], memory: torch.Tensor) -> Packed:
+    dtypes = {name: parse_dtype(name) for name in {entry.dtype for entry in entries}}
+    filled = memory.numel()
+    for entry in entries:
+        size = dtypes[entry.dtype].itemsize if entry.delta_bytes is None else 1
+        if (entry.offset | entry.nbytes) % size or entry.offset + entry.nbytes > filled or entry.start >> 62:
+            raise UpdateRefused(f"{entry.name}: its place in the frame is not a valid one.", Kind.PAYLOAD)
+    columns = (np.fromiter(map(operator.attrgetter(name), entries), np.int64) for name in ("start", "offset", "nbytes"))
+    specs = [(entry.shape, dtypes[entry.dtype]) for entry in entries]
+    return Packed(memory, [entry.name for entry in entries], specs, *columns)
+
+
+def _with_deltas(entries: list[FrameEntry], packed: Packed, blob: bytearray) -> Bucket:
+    """`blob` holds the start of a delta that earlier frames have not finished."""
+    bucket: Bucket = []
+    pieces = iter(packed.where(np.array([entry.delta_bytes is None for entry in entries])))
+    for entry, spec in zip(entries, map(Spec._make, packed.specs), strict=True):
+        if entry.delta_bytes is None:
+            bucket.append(next(pieces))
+            continue
+        blob += packed.memory[entry.offset : entry.offset + entry.nbytes].cpu().numpy().data
+        if len(blob) > 2 * spec.nbytes + 1024:
+            raise UpdateRefused(f"{entry.name}: the delta is larger than its tensor.", Kind.DELTA)
+        if len(blob) >= entry.delta_bytes:
+            bucket.append(Patch(entry.name, spec, bytes(blob)))
+            blob.clear()
+    return bucket

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import torch
-from torch import UntypedStorage
 
 from liveweights.core.tensors import NamedTensors, Piece
 from liveweights.protocol import Method
 from liveweights.states import Staged
 from liveweights.worker.loading import Batches
-from liveweights.worker.plan import Share, Span, live
+from liveweights.worker.plan import Share
 from liveweights.worker.served import Served
 from liveweights.worker.shadow import Shadow
 from liveweights.worker.staging import BetweenSteps, Staging
@@ -35,31 +34,28 @@ class ByLoader(Staging):
     def flush(self) -> None:
         self.batches.flush()
 
-    def open(self, storage: UntypedStorage) -> UntypedStorage:
-        self.flush()
-        self._start()
-        return self.shadow(storage)
-
     def finish(self) -> Share | None:
         self.batches.finish()
-        return self._total(self._read) if self.served.readable else None
-
-    def _start(self) -> None:
-        """What the loader reads or leaves alone is not known, so the shadow starts as a copy of everything."""
-        if not self.touched:
-            self._take_shadow()
-            self.touched.update(self.served.survey.storages)
-            self._copy_live(map(Span.whole, self.touched))
+        if not self.served.readable:
+            return None
+        for name in self.plan.blocks if self.changes.in_shadow else ():
+            self._hash_staged(name)
+        return self._total()
 
     def _load(self, tensors: NamedTensors) -> None:
+        storages = list(self.served.survey.storages)
+
         def load_into_shadow() -> None:
-            self.shadow.swap(self.touched)
+            self.shadow.swap(storages)
             try:
                 self.served.model.load(tensors)
             finally:
-                self.shadow.swap(self.touched)
+                self.shadow.swap(storages)
 
-        self._start()
+        self._enter_writing()
+        numbers = list(map(self.changes.number, storages))
+        self.changes._spill([number for number in numbers if not self.changes._spares[number]])
+        self.changes.complete()
         self.between_steps(load_into_shadow)
 
 
@@ -77,15 +73,9 @@ class InPlace(ByLoader):
 
     def write(self, pieces: list[Piece]) -> None:
         if self.served.survey.method == "plan" and self.served.survey.manifest.strict:
-            self._enter(Staged.TORN)
-            self._copy_by_plan(pieces, live)
+            self._copy_by_plan(pieces)
         else:
             super().write(pieces)
-
-    def open(self, storage: UntypedStorage) -> UntypedStorage:
-        self.flush()
-        self._enter(Staged.TORN)
-        return storage
 
     def run(self, write: Callable[[torch.nn.Module], None]) -> None:
         """Let other code write to the model as it likes."""
@@ -102,7 +92,7 @@ class InPlace(ByLoader):
         self.batches.finish()
         if self.served.unpacked:
             self._repack(self.served.pack)
-        return self._total(self.plan.read) if self.served.readable else None
+        return self._total() if self.served.readable else None
 
     def _load(self, tensors: NamedTensors) -> None:
         self.unpack()

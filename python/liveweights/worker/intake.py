@@ -2,11 +2,15 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Set
+
+import numpy as np
+import torch
 
 from liveweights.core import digest
 from liveweights.core.digest import Job
 from liveweights.core.manifest import Manifest
-from liveweights.core.tensors import Bucket, Patch, Piece, Spec
+from liveweights.core.tensors import Bucket, Packed, Patch, Piece, Spec
 from liveweights.errors import Kind, UpdateRefused, some
 
 
@@ -23,6 +27,22 @@ class Intake:
         self._tied = {*manifest.aliases, *manifest.aliases.values()}
         self._tied_digests: dict[str, int] = defaultdict(int)
         self._unfinished: dict[str, tuple[Spec, int]] = {}
+
+    def sort_out(self, bucket: Packed, wanted: Set[str]) -> tuple[Packed, Bucket]:
+        """Accept the `wanted` tensors that are whole and just as the manifest has them. The rest is for `accept`."""
+        names, specs = bucket.names, self.manifest.specs
+        is_plain = bucket.starts == 0
+        is_plain &= [
+            specs.get(name) == spec and name in wanted and math.prod(spec[0]) * spec[1].itemsize == size
+            for name, spec, size in zip(names, bucket.specs, bucket.sizes.tolist(), strict=True)
+        ]
+        distinct = set(names)
+        if len(distinct) < len(names):
+            is_plain[:] = False
+        elif special := distinct.intersection([*self._tied, *self._unfinished]):
+            is_plain &= np.array([name not in special for name in names])
+        self.nbytes += int(bucket.sizes[is_plain].sum())
+        return bucket.where(is_plain), list(bucket.where(~is_plain))
 
     def accept(self, bucket: Bucket) -> Bucket:
         """Raises, or returns the bucket with fused tensors split, tied ones renamed and ignored ones left out."""
@@ -43,6 +63,10 @@ class Intake:
             else:
                 accepted += self._split(item) if isinstance(item, Piece) else [self._check_patch(item)]
         return accepted
+
+    @property
+    def is_between_tensors(self) -> bool:
+        return not self._unfinished
 
     def finish(self) -> None:
         if self._unfinished:
@@ -108,7 +132,9 @@ def require_finite(jobs: list[Job]) -> list[int]:
     scans = digest.scan(jobs)
     for job, result in zip(jobs, scans, strict=True):
         if not result.finite:
-            raise UpdateRefused(
-                f"{job.name}: holds NaN or infinity as {job.dtype}; expected finite values.", Kind.FINITE
-            )
+            raise not_finite(job.name, job.dtype)
     return [result.digest for result in scans]
+
+
+def not_finite(name: str, dtype: torch.dtype) -> UpdateRefused:
+    return UpdateRefused(f"{name}: holds NaN or infinity as {dtype}; expected finite values.", Kind.FINITE)

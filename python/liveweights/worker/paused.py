@@ -79,7 +79,7 @@ class PausedTransaction(Transaction):
             self.intake.forget_ties()
         # Values are normally checked as they are copied. They are checked first where a bad one would overwrite a good
         # copy or the rollback, or would stay in an optional tensor, which a complete update need not send again.
-        is_first = self._keeps_rollback and not self.staging.touched
+        is_first = self._keeps_rollback and self.staging.shadow.borrower is not None
         self._defers = bool(before or is_first or names & self.intake.manifest.optional)
         self._overwritten = set() if self._defers else names
         try:

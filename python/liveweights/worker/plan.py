@@ -2,23 +2,16 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import UntypedStorage
 
-from liveweights.core import delta
-from liveweights.core.digest import MODULUS, Job, Region, scan, scan_patched
-from liveweights.core.tensors import Patch, Piece, Spec, as_bytes
-
-Image = Callable[[UntypedStorage], UntypedStorage]
-"""Maps a live storage to the one to use in its place."""
-
-
-def live(storage: UntypedStorage) -> UntypedStorage:
-    return storage
+from liveweights.core.digest import MODULUS, Job, Region
+from liveweights.core.tensors import Spec, as_bytes
+from liveweights.worker.plan_table import PlanTable
 
 
 class Span(NamedTuple):
@@ -34,6 +27,10 @@ class Span(NamedTuple):
     def whole(cls, storage: UntypedStorage) -> "Span":
         return cls(storage, 0, storage.nbytes())
 
+    @classmethod
+    def of(cls, job: Job) -> "Span":
+        return Block(job.region, job.storage, job.at, pad=job.pad).span
+
     @property
     def end(self) -> int:
         """Of the last row."""
@@ -43,8 +40,8 @@ class Span(NamedTuple):
     def between_rows(self) -> "Span":
         return Span(self.storage, self.stop, self.stop + self.pad, self.rows - 1, self.stop - self.start)
 
-    def view(self, image: Image = live) -> torch.Tensor:
-        memory, run = as_bytes(image(self.storage)), self.stop - self.start
+    def view(self) -> torch.Tensor:
+        memory, run = as_bytes(self.storage), self.stop - self.start
         if self.rows == 1:
             return memory[self.start : self.stop]
         return memory.as_strided((self.rows, run), (run + self.pad, 1), self.start)
@@ -79,10 +76,6 @@ class Share(NamedTuple):
     skew: int = 0
 
     @classmethod
-    def of(cls, block: Block, digest: int) -> "Share":
-        return cls(digest if block.copies else 0, (1 - block.copies) * digest)
-
-    @classmethod
     def sum(cls, shares: Iterable["Share"]) -> "Share":
         digest = skew = 0
         for share in shares:
@@ -111,14 +104,13 @@ class Plan:
         return frozenset(name for name, blocks in self.blocks.items() if not blocks)
 
     @functools.cached_property
-    def padding(self) -> Callable[[UntypedStorage], list[Span]]:
-        """`gaps`, remembered."""
-        return functools.cache(self.gaps)
+    def table(self) -> PlanTable:
+        return PlanTable(self.specs, self.blocks)
 
     def gaps(self, storage: UntypedStorage, but: frozenset[str] = frozenset()) -> list[Span]:
         """The bytes that no tensor fills, such as padding, and those of the tensors in `but`.
 
-        All bytes between a block's rows count. If another tensor lies there, the survey stages by the loader.
+        All bytes between a block's rows count, even if another tensor lies there.
         """
         filled = [span for name, span in self.contents.get(storage, ()) if name not in but]
         gaps, at = [span.between_rows for span in filled if span.rows > 1], 0
@@ -128,18 +120,8 @@ class Plan:
             at = max(at, stop)
         return gaps
 
-    def jobs(self, name: str, image: Image, source: Piece | None = None) -> list[Job]:
-        dtype = self.specs[name].dtype
-        return [Job(name, dtype, b.region, image(b.storage), b.at, source, b.pad) for b in self.blocks[name]]
-
-    def shares(self, names: Iterable[str], digests: Iterable[int]) -> list[Share]:
-        """Add up, for each name, the digests of its `jobs`."""
-        results = iter(digests)
-        return [Share.sum([Share.of(block, next(results)) for block in self.blocks[name]]) for name in names]
-
     def read(self, names: Sequence[str]) -> list[Share]:
-        scans = scan([job for name in names for job in self.jobs(name, live)])
-        return self.shares(names, (result.digest for result in scans))
+        return list(map(Share._make, self.table.read(self.table.indices(names)).tolist()))
 
     def fetch(self, name: str) -> torch.Tensor:
         """The bytes of the whole tensor, with zeros for what other ranks contribute."""
@@ -149,14 +131,6 @@ class Plan:
                 offset, stride, rows, run = block.region
                 whole.as_strided((rows, run), (stride, 1), offset).copy_(block.span.view().view(rows, run))
         return whole
-
-    def patch(self, patch: Patch, base: Image, image: Image) -> Share | None:
-        """Write the tensor in `base`, with the changes, to `image`. Returns its share, if its values are finite."""
-        changes = delta.decode(patch.blob, patch.spec)
-        jobs = zip(self.jobs(patch.name, image), self.blocks[patch.name], strict=True)
-        scans = [scan_patched(job, base(block.storage), *changes) for job, block in jobs]
-        (share,) = self.shares([patch.name], (result.digest for result in scans))
-        return share if all(result.finite for result in scans) else None
 
 
 def share_out(

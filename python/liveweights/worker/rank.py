@@ -7,16 +7,27 @@ Weights that were kept over a release come back in the state that they had.
 """
 
 import heapq
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch import UntypedStorage
-
 from liveweights import ops
 from liveweights.errors import Conflict, Kind, UpdateRefused
-from liveweights.protocol import CUDA_GRAPH, SHOWN, TAGS, WEIGHTS, ModelStatus, Role, State, how_to_resume, worst
+from liveweights.protocol import (
+    CUDA_GRAPH,
+    SHOWN,
+    TAGS,
+    WEIGHTS,
+    JournalSize,
+    ModelStatus,
+    Role,
+    State,
+    how_to_resume,
+    worst,
+)
 from liveweights.states import Framing, Staged, Writing
+from liveweights.worker.changes import Changes
 from liveweights.worker.paused import PausedTransaction
 from liveweights.worker.served import EVERYTHING, Contents, Served
 from liveweights.worker.shadow import Shadow
@@ -25,12 +36,15 @@ from liveweights.worker.staging import BetweenSteps
 from liveweights.worker.stash import Stash
 from liveweights.worker.transaction import Transaction
 
+_SORTED = 512
+
 
 class Undo(NamedTuple):
-    """What a rollback needs: the storages whose shadows hold the previous weights, and the record of those."""
+    """What a rollback needs: the changes that lead back to the previous weights, and the record of those."""
 
     served: Served
-    storages: set[UntypedStorage]
+    changes: Changes
+    size: JournalSize
     contents: Contents
 
 
@@ -70,7 +84,8 @@ class Rank:
         served = self.resident(begin.role)
         parts = begin, served, self.shadow, self.between_steps
         if begin.framing is Framing.PAUSE:
-            self.shadow.cover(served.survey.storages)  # Now, while the first bucket can still go in place instead.
+            if not self.shadow.journals:  # Now, while the first bucket can still go in place instead.
+                self.shadow.cover(served.survey.storages)
             self.transaction = PausedTransaction(*parts, keeps_rollback=self._undo is not None)
         else:
             self.transaction = Transaction(*parts)
@@ -94,17 +109,22 @@ class Rank:
         manifest, is_unframed = served.survey.manifest, transaction.writing is Writing.UNFRAMED
         # Buckets without a begin start a count of the tensors that are still to come, and the last of those ends it.
         counts = is_unframed or transaction.framing is Framing.PAUSE
-        stale = ((old.not_rewritten or served.needed) if counts else old.not_rewritten) - written
+        counted = (old.not_rewritten or served.needed) if counts else old.not_rewritten
+        stale = frozenset() if transaction.is_whole else counted - written
         served.contents = Contents(
             version=old.version if version is None else version,
             digest=digest,
-            dummy=old.dummy and bool(stale if counts else served.needed - written),
+            dummy=old.dummy and not transaction.is_whole and bool(stale if counts else served.needed - written),
             not_rewritten=stale if written else old.not_rewritten,
         )
         # With LIVEWEIGHTS_STRICT=0 the manifest cannot say when a model is whole, so any transaction counts as one.
         is_counted = manifest.strict or not written or (is_unframed and manifest.specs)
         served.wrote(written if is_counted else [*manifest.specs, EVERYTHING])
-        self._undo = Undo(served, transaction.staging.touched, old) if transaction.writing is Writing.SHADOW else None
+        self._drop_undo()
+        if transaction.writing is Writing.SHADOW:
+            changes = transaction.staging.changes
+            self._undo = Undo(served, changes, changes.size, old)
+            changes.keep_for_rollback()
         if not is_unframed:
             served.unpaired.clear()
         self._forget_shared_digest(served)
@@ -120,21 +140,22 @@ class Rank:
         try:
             transaction.staging.abort()
         finally:
-            if was_written or transaction.staging.state is not Staged.NOTHING:
-                self._undo = None
             if was_written or transaction.staging.state is Staged.TORN:
+                self._drop_undo()
                 transaction.served.lose("damaged")
 
     @property
     def can_rollback(self) -> bool:
-        return self._undo is not None and (not self.transaction or self.transaction.staging.state is Staged.NOTHING)
+        is_writing = self.transaction is not None and self.transaction.staging.state is not Staged.NOTHING
+        return self._undo is not None and not self._undo.changes.is_lost and not is_writing
 
     def rollback(self) -> Served:
         if self._undo is None or not self.can_rollback:
             raise Conflict("There is nothing to roll back.", Kind.ROLLBACK)
-        (served, storages, contents), self._undo = self._undo, None
+        served, changes, _, contents = self._undo
+        self._drop_undo()
         try:
-            self.shadow.exchange(storages)
+            changes.exchange()
         except Exception:
             served.lose("damaged")
             raise
@@ -144,7 +165,7 @@ class Rank:
 
     def forget_contents(self) -> None:
         """After a write that bypassed every transaction."""
-        self._undo = None
+        self._drop_undo()
         for served in self.served.values():
             served.forget_digest()
 
@@ -156,7 +177,7 @@ class Rank:
 
     def release(self, tags: Sequence[str], keep_weights: bool, stash: Stash | None) -> None:
         self.released.update(tags)
-        self._undo = None
+        self._drop_undo()
         self.shadow.drop()
         if stash:
             self._stash = stash
@@ -184,7 +205,12 @@ class Rank:
 
     def state(self, groups: list[str], custom_loaders: list[str]) -> State:
         models = self.served.values()
-        unwritten = [f"{'draft.' * (each.role == 'draft')}{name}" for each in models for name in each.unwritten]
+        # Only some are sorted, since all of a large model would hold the scheduler's thread for each call.
+        shown = (
+            ("draft." * (each.role == "draft"), list(itertools.islice(each.unwritten, _SORTED))) for each in models
+        )
+        unwritten = [prefix + name for prefix, names in shown for name in names]
+        kept = self._undo.size if self._undo and not self._undo.changes.is_lost else JournalSize()
         return State(
             models={served.role: self._status(served) for served in models},
             can_rollback=self.can_rollback,
@@ -193,10 +219,16 @@ class Rank:
             frees_memory=bool(self.saver.frees),
             weights="released" if WEIGHTS in self.released else worst(served.condition for served in models),
             unwritten=heapq.nsmallest(SHOWN, unwritten),
-            unwritten_count=len(unwritten),
+            unwritten_count=sum(len(each.unwritten) for each in models),
             groups=groups,
             custom_loaders=custom_loaders,
+            journal=kept if self.shadow.journals else None,
+            rollback_lost=self._undo is not None and self._undo.changes.is_lost,
         )
+
+    def _drop_undo(self) -> None:
+        self._undo = None
+        self.shadow.end_loan()
 
     def _status(self, served: Served) -> ModelStatus:
         return ModelStatus(

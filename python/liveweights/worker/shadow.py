@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 import torch
 from torch import UntypedStorage
@@ -15,16 +16,38 @@ from liveweights.errors import Kind, UpdateRefused
 _EXCHANGE_BYTES = {"cpu": 256 << 10, "cuda": 64 << 20}
 
 
+class Borrower(Protocol):
+    """A committed update whose old weights lie in the shadow. `worker.changes.Changes` is one."""
+
+    def leave_shadow(self) -> bool: ...
+
+    def lose(self) -> None: ...
+
+
 class Shadow:
     """Owns one spare storage for each live storage of a rank, so that tied and shared tensors stay so.
 
     It is allocated on first use and then reused. A helper thread fills it, and the scheduler's thread exchanges it.
-    With `swaps` an exchange moves addresses and no bytes, which is safe only where nothing else holds the addresses.
     """
 
-    def __init__(self, device: torch.device, *, swaps: bool) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        *,
+        swaps: bool,
+        journals: bool = False,
+        journal_room: int = 0,
+        in_background: Callable[[Callable[[], object]], object] = lambda work: None,
+    ) -> None:
         self.device = device
         self.swaps = swaps
+        """Whether an exchange moves addresses and no bytes. That is safe only where nothing else holds them."""
+        self.journals = journals
+        """Whether updates go to a journal, and only their dense storages come here."""
+        self.journal_room = journal_room
+        """The most bytes of one journal, be it an update's or a rollback's."""
+        self.borrower: Borrower | None = None
+        self._in_background = in_background
         self._spares: dict[UntypedStorage, UntypedStorage] = {}
         self._scratch: dict[torch.device, torch.Tensor] = {}
         self._unpin: list[Callable[[], object]] = []
@@ -51,12 +74,42 @@ class Shadow:
             ) from error
         self._spares.update(spares)
 
+    def copy_of(self, storages: Sequence[UntypedStorage]) -> "Shadow":
+        """Another shadow, which has only these storages."""
+        other = Shadow(self.device, swaps=self.swaps)
+        other.cover(storages)
+        for storage in storages:
+            as_bytes(other(storage)).copy_(as_bytes(self(storage)))
+        return other
+
+    def lend(self, borrower: Borrower) -> None:
+        """Let a committed update keep the old weights here, until it has moved them out or the next one comes."""
+        self.end_loan()
+        self.borrower = borrower
+        self._in_background(borrower.leave_shadow)
+
+    def given_back(self) -> None:
+        """The borrower has left. After a sparse step, a server that journals has no use for the memory."""
+        if self.journals:
+            self._free()
+        self.borrower = None
+
+    def take(self) -> None:
+        """Before an update writes here. Old weights that cannot move out are lost."""
+        if (borrower := self.borrower) and not borrower.leave_shadow():
+            self.end_loan()
+
+    def end_loan(self) -> None:
+        if borrower := self.borrower:
+            borrower.lose()
+        self.borrower = None
+
     def swap(self, storages: Iterable[UntypedStorage]) -> None:
         """Exchange addresses below the tensors, so that every view and alias follows."""
         for storage in storages:
             storage._swap_data_ptr_(self._spares[storage])  # type: ignore[attr-defined]
 
-    def exchange(self, storages: Iterable[UntypedStorage]) -> None:
+    def exchange(self, storages: Sequence[UntypedStorage]) -> None:
         """Make the shadow's contents live, and keep the old ones in the shadow. Doing it twice undoes it."""
         if self.swaps:
             self.swap(storages)
@@ -69,9 +122,8 @@ class Shadow:
                 live.copy_(spare, non_blocking=True)
                 spare.copy_(old, non_blocking=True)
         # The next to touch the shadow is a helper thread, on another stream or on the host.
-        for device in self._scratch:
-            if device.type != "cpu":
-                torch.accelerator.current_stream(device).synchronize()
+        for device in {storage.device for storage in storages} - {torch.device("cpu")}:
+            torch.accelerator.current_stream(device).synchronize()
 
     def vacate(self, storages: Sequence[UntypedStorage]) -> None:
         """At a release, point the storages at fresh huge pages, which a resume fills faster than their own pages."""
@@ -82,6 +134,10 @@ class Shadow:
 
     def drop(self) -> None:
         """Free all spares."""
+        self.end_loan()
+        self._free()
+
+    def _free(self) -> None:
         while self._unpin:
             self._unpin.pop()()
         # After a swap, live storages share a mapping with the spares, so dropping those would not unmap it.

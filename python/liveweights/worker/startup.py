@@ -6,23 +6,19 @@ from dataclasses import dataclass, replace
 
 import msgspec
 import psutil
-import torch
 
 from liveweights.core.manifest import Manifest
 from liveweights.protocol import Method, Role
 from liveweights.settings import Settings
 from liveweights.worker.model import Model, all_storages
 from liveweights.worker.rank import Rank
+from liveweights.worker.room import choose_shadow
 from liveweights.worker.served import Contents, Served, digest_of
-from liveweights.worker.shadow import Shadow
 from liveweights.worker.sleep import Saver
 from liveweights.worker.survey import METHODS, Survey, survey
 from liveweights.worker.tasks import Tasks
 
 logger = logging.getLogger(__name__)
-
-# A shadow on the device must leave this share of it free, for activations.
-_DEVICE_RESERVE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,24 +65,22 @@ def start_rank(
         else:
             surveys[role] = Survey.blind(replace(loaded.manifest, optional=loaded.likely_unused))
 
-    on_device = host_has_room
-    if device.type != "cpu":
-        free, total = device_memory()
-        on_device = all(tasks.gather(settings.shadow == "auto" and free - nbytes > total * _DEVICE_RESERVE))
+    free, total = device_memory() if device.type != "cpu" else (psutil.virtual_memory().available // ranks_on_host, 0)
+    # On a device, CUDA graphs and the memory saver hold addresses too.
+    swaps = device.type == "cpu" and settings.commit == "auto" and not holds_addresses
+    shadow = choose_shadow(settings, tasks, nbytes, free, total, swaps=swaps)
 
     served = {}
     for role, loaded in models.items():
-        method = _method(surveys[role], settings, on_device)
+        method = _method(surveys[role], settings, shadow.device == device)
         contents = Contents(version=loaded.version, dummy=loaded.dummy)
         served[role] = Served(role=role, model=loaded.model, survey=surveys[role], method=method, contents=contents)
         served[role].contents = replace(contents, digest=digest_of(tasks.gather(served[role].read())))
         logger.info("liveweights stages the %s by %s.", role, method)
 
-    # On a device, CUDA graphs and the memory saver hold addresses too.
-    swaps = device.type == "cpu" and settings.commit == "auto" and not holds_addresses
     return Rank(
         served=served,
-        shadow=Shadow(device if on_device else torch.device("cpu"), swaps=swaps),
+        shadow=shadow,
         saver=saver,
         between_steps=tasks.between_steps,
         stash_folder=settings.stash_folder,

@@ -104,6 +104,13 @@ class Tasks:
     @types.coroutine
     def later(self, work: Callable[[], T]) -> Generator[Future[Any], None, list[T]]:
         """As `now`, but on a helper thread, while generation goes on."""
+        future = self.in_background(work)
+        future.add_done_callback(lambda _: os.eventfd_write(self.news, 1))
+        yield future
+        return self.now(future.result)
+
+    def in_background(self, work: Callable[[], T]) -> Future[T]:
+        """Start work on a helper thread that the other ranks need not hear of."""
 
         def synchronized() -> T:
             try:
@@ -111,10 +118,7 @@ class Tasks:
             finally:
                 self._synchronize()
 
-        future = self._pool.submit(synchronized)
-        future.add_done_callback(lambda _: os.eventfd_write(self.news, 1))
-        yield future
-        return self.now(future.result)
+        return self._pool.submit(synchronized)
 
     def between_steps(self, function: Callable[[], None]) -> None:
         """Run something on the scheduler's thread. The wait is as long as a forward step, which SGLang watches."""

@@ -1,6 +1,7 @@
 """One update of one model on one rank, from its first bucket to its commit."""
 
 import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -10,10 +11,10 @@ import torch
 from liveweights import ops
 from liveweights.core.digest import Job
 from liveweights.core.manifest import Manifest
-from liveweights.core.tensors import Feed, NamedTensors, Piece, Spec
+from liveweights.core.tensors import Bucket, Feed, NamedTensors, Packed, Piece, Spec
 from liveweights.errors import Conflict, Kind
 from liveweights.protocol import Receipt
-from liveweights.states import Writing, advance
+from liveweights.states import Framing, Writing, advance
 from liveweights.worker.in_place import ByLoader, InPlace
 from liveweights.worker.intake import Intake, require_finite
 from liveweights.worker.plan import Share
@@ -40,6 +41,8 @@ class Transaction:
             self.staging = InPlace(served, shadow, between_steps, unframed=self.writing is Writing.UNFRAMED)
         self.written: set[str] = set()
         """The manifest's names of the tensors that have come."""
+        self.is_whole = False
+        """Whether those are all that the model needs. The helper keeps it, to spare the scheduler's thread."""
         self.cancelled = threading.Event()
         """Set on the scheduler's thread, to stop the helper."""
         self.opened = time.perf_counter()
@@ -51,6 +54,8 @@ class Transaction:
         self.fingerprint: object = None
         """Of the live weights at a stock begin, where no digest says what they were."""
         self._deferred_writes: list[Callable[[], None]] = []
+        self._share: Share | None = None
+        """This rank's vote, if the last source completed the model."""
         self._uses_loader = False
         self._confirm: Callable[[], None] = lambda: None
 
@@ -60,13 +65,12 @@ class Transaction:
 
     @property
     def vote_is_quick(self) -> bool:
-        """Whether the vote has no bytes to read or write, and so needs no helper thread."""
-        is_whole = not (self.partial or self.intake.patches or self.intake.manifest.optional)
-        return self.writing is Writing.UNFRAMED or (is_whole and self.staging.method == "plan")
+        """Whether the vote has nothing left to do, and so needs no helper thread."""
+        return self.writing is Writing.UNFRAMED or self._share is not None
 
     def expect(self, source: ops.Source) -> None:
         """Before each source is opened."""
-        self.source = str(source.__struct_config__.tag)
+        self.source, self._share = str(source.__struct_config__.tag), None
 
     def gaps(self) -> ops.Gaps:
         return ops.Gaps(missing=len(self.served.needed) - len(self.served.needed & self.written))
@@ -88,18 +92,28 @@ class Transaction:
         for bucket in feed.buckets:
             if self.cancelled.is_set():
                 raise Conflict(f"Transaction {self.id} was aborted.", Kind.ABORTED)
-            pieces: list[Piece] = []
-            for item in self.intake.accept(bucket):
-                self.written.add(item.name)
-                if isinstance(item, Piece):
-                    pieces.append(item)
-                    continue
-                # A delta may follow its tensor's whole values, when several versions come in one update.
-                self._stage_pieces(pieces)
-                self.staging.patch(item)
-                pieces = []
-            self._stage_pieces(pieces)
+            if isinstance(bucket, Packed):
+                bucket = self._stage_packed(bucket)
+            accepted = self.intake.accept(bucket)
+            self.written.update(item.name for item in accepted)
+            # In order: a delta may follow its tensor's whole values, when several versions come in one update.
+            for kind, items in itertools.groupby(accepted, type):
+                (self._stage_pieces if kind is Piece else self.staging.patch)(list(items))  # type: ignore[arg-type]
         self.senders_digest = feed.digest
+        # Here, on the helper thread, the vote of a whole update costs no wait for another forward step.
+        is_direct = self.framing in (Framing.PUBLISH, Framing.CALL) and self.writing is Writing.SHADOW
+        self.is_whole = self.intake.is_between_tensors and self.intake.manifest.required <= self.written
+        if is_direct and self.is_whole and self.staging.method == "plan":
+            self._share = self.staging.finish()
+
+    def _stage_packed(self, bucket: Packed) -> Bucket:
+        """Stage in one call the tensors that need nothing but the copy plan. Returns the others."""
+        if self.defers or self.writing is not Writing.SHADOW:
+            return list(bucket)
+        plain, others = self.intake.sort_out(bucket, self.staging.copies_only)
+        self.written.update(plain.names)
+        self.staging.write_packed(plain)
+        return others
 
     def stage_parameters(self, pairs: NamedTensors) -> None:
         """Stock's `direct` format: this rank's own parameters under SGLang's names, which bypass the loader."""
@@ -111,17 +125,12 @@ class Transaction:
         require_finite([Job.reading(Piece.whole(*pair)) for pair in tensors.items()])
         updatable = set(survey.storages)
 
-        def write(parameter: torch.Tensor, tensor: torch.Tensor) -> None:
-            storage = self.staging.open(parameter.untyped_storage())
-            target = torch.empty(0, dtype=parameter.dtype, device=storage.device)
-            target.set_(storage, parameter.storage_offset(), parameter.shape, parameter.stride()).copy_(tensor)
-
         for name, tensor in tensors.items():
             storage = parameters[name].untyped_storage()
             if updatable and storage not in updatable:  # A draft shares it with the target.
                 self.intake.ignored.add(name)
                 continue
-            self._write(functools.partial(write, parameters[name], tensor))
+            self._write(functools.partial(self.staging.write_parameter, parameters[name], tensor))
             self.intake.nbytes += tensor.nbytes
             self.written.update(
                 (held for held, _ in survey.plan.contents.get(storage, ())), survey.manifest.parts(name)
@@ -142,6 +151,8 @@ class Transaction:
 
     def vote(self) -> Share | None:
         """Raises unless this rank can commit. Returns its share of the digest, if that is known by now."""
+        if self._share is not None:
+            return self._share
         self.intake.finish()
         if not self.partial:
             self.intake.manifest.check_complete(self.written)
@@ -196,16 +207,17 @@ class Transaction:
             ignored=sorted(self.intake.ignored),
             delta=self.intake.patches > 0,
             bytes_sent=self.intake.nbytes,
+            journal=self.staging.changes.size if self.staging.shadow.journals else None,
             staging_seconds=time.perf_counter() - self.opened,
         )
 
     def _stage_pieces(self, pieces: list[Piece]) -> None:
-        if not pieces:
-            return
         # The shadow is checked as it is written. In serving memory that would be too late.
         if self.defers or self.writing is not Writing.SHADOW:
             require_finite([Job.reading(self.intake.cast(piece)) for piece in pieces])
-        self._write(lambda: self.staging.write([self.intake.cast(piece) for piece in pieces]))
+        # The copy plan casts as it copies.
+        copied = self.staging.copies_only
+        self._write(lambda: self.staging.write([p if p.name in copied else self.intake.cast(p) for p in pieces]))
 
     def _write(self, write: Callable[[], None]) -> None:
         if self.defers:

@@ -1,0 +1,92 @@
+"""Runs a table of rectangles (see `kernels`) in one call: compiled loops on the CPU, and Triton on a device.
+
+Every address is one that the device can reach: its own memory, or pinned memory of the host.
+"""
+
+import importlib
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from liveweights.core import kernels, words
+from liveweights.core.kernels import COLUMNS, MEMORY, PITCH, ROWS, RUN, SOURCE, SOURCE_PITCH, Array
+from liveweights.core.words import DENSE, most_words
+
+__all__ = ["DENSE", "Compared", "compare", "copies", "copy", "exchange", "most_words", "of", "scan", "warm_up"]
+
+CPU = torch.device("cpu")
+
+
+class Compared(NamedTuple):
+    """For each row its digest, whether it is finite and how many entries it has. The first two are void if DENSE."""
+
+    digests: Array
+    finite: Array
+    counts: Array
+    entries: torch.Tensor
+
+
+def of(rows: Sequence[Sequence[int]]) -> Array:
+    return np.array(rows, np.int64).reshape(-1, COLUMNS)
+
+
+def copies(targets: Any, sources: Any, sizes: Any) -> Array:
+    """A table that moves runs of plain bytes between these addresses."""
+    table = np.zeros((len(sizes), COLUMNS), np.int64)
+    table[:, MEMORY], table[:, SOURCE], table[:, ROWS] = targets, sources, 1
+    table[:, RUN] = table[:, PITCH] = table[:, SOURCE_PITCH] = sizes
+    return table
+
+
+def copy(table: Array, device: torch.device) -> None:
+    """Copy rows of one run each, where no digest is wanted."""
+    if device.type == "cpu":
+        kernels.copy_rows(table)
+    else:
+        _triton().scan(table, device)
+
+
+def scan(table: Array, device: torch.device) -> tuple[Array, Array]:
+    """Copy the rows that have a source. Returns each row's digest, and whether it holds no NaN or infinity."""
+    if device.type != "cpu":
+        return _triton().scan(table, device)  # type: ignore[no-any-return]
+    digests, finite = np.empty(len(table), np.uint64), np.empty(len(table), np.bool_)
+    kernels.scan_rows(table, kernels.COEFFICIENTS, digests, finite)
+    return digests, finite
+
+
+def compare(table: Array, device: torch.device, room: int) -> Compared:
+    """As `scan`, but in place of copying, collect up to `room` entries for the words that a copy would change."""
+    if device.type != "cpu":
+        return Compared(*_triton().compare(table, device, room))
+    digests, finite, counts = (np.empty(len(table), dtype) for dtype in (np.uint64, np.bool_, np.int64))
+    entries = np.empty(max(0, min(room, most_words(table[:, ROWS] * table[:, RUN]).sum())), np.uint64)
+    used = words.compare_rows(table, kernels.COEFFICIENTS, digests, finite, counts, entries)
+    return Compared(digests, finite, counts, torch.from_numpy(entries[:used].view(np.int64).copy()))
+
+
+def exchange(chunks: Sequence[torch.Tensor]) -> None:
+    """Exchange the word of each entry with the one at its address. Doing it twice undoes it."""
+    for device, some in itertools.groupby(chunks, lambda chunk: chunk.device):
+        if device.type != "cpu":
+            _triton().exchange(list(some))
+            continue
+        for chunk in some:
+            words.exchange(chunk.numpy().view(np.uint64))
+
+
+def warm_up(device: torch.device) -> None:
+    """Compile or load the kernels now. In an update that would hold the GIL, and in a commit all generation."""
+    old, new = torch.zeros(2, dtype=torch.uint8, device=device), torch.ones(2, dtype=torch.uint8, device=device)
+    table = copies([old.data_ptr()], [new.data_ptr()], [2])
+    exchange([compare(table, device, 1).entries])
+    scan(table, device)
+    copy(table, device)
+
+
+def _triton() -> Any:
+    """Imported at the first need, since a host with no accelerator may have no Triton."""
+    return importlib.import_module("liveweights.core.device")
