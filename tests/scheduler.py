@@ -143,7 +143,7 @@ class Scheduler(threading.Thread):
         while self.running:
             self.running.pop().done.set_result("abort")
 
-    def settle(self, retract):
+    def settle(self, retract, adapter=None):
         """There is no KV to drop."""
 
     def switched(self, role, commit):

@@ -26,6 +26,8 @@ class TensorSource(Struct, tag="tensor"):
 
     payloads: list[bytes]
     load_format: str | None
+    is_mapping: bool = False
+    """A LoRA adapter's tensors come as a dict, and weights as a list of pairs."""
 
     @property
     def is_custom(self) -> bool:
@@ -61,6 +63,17 @@ Part = BucketSource | TensorSource
 """Stock's buckets, which may hold any part of a model."""
 
 
+class AdapterUpdate(Struct, kw_only=True):
+    """What an update of a LoRA adapter brings beside its tensors. `config` and `pinned` are `protocol.Publish`'s."""
+
+    name: str
+    config: dict[str, Any] | None = None
+    pinned: bool | None = None
+    added_tokens: dict[str, int] = {}
+    checksums: dict[str, str] | None = None
+    """A stock client's SHA-256 of each tensor."""
+
+
 class Op(Struct, tag=True, kw_only=True):
     """An operation. Every rank of every replica runs it."""
 
@@ -75,6 +88,7 @@ class Begin(Op, kw_only=True):
     partial: bool = False
     base: str | None = None
     aliases: bool = True
+    adapter: AdapterUpdate | None = None
 
 
 class Stage(Op):
@@ -120,6 +134,8 @@ class Commit(Op, kw_only=True):
     """The path and load format that a stock disk update reports from then on."""
     epoch: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Keys the prefixes that are computed from then on."""
+    adapter: str | None = None
+    """If set, the label, the policy and the epoch are this adapter's, and reach only its requests."""
 
 
 class Cancel(Op):
@@ -127,13 +143,21 @@ class Cancel(Op):
 
 
 class Abort(Op):
-    """Drop the open transaction, if there is one."""
+    """Drop the open transaction, if there is one. With an `adapter`, only if it is that adapter's."""
+
+    adapter: str | None = None
 
 
 class Rollback(Op):
     """Make the previous weights live again."""
 
     commit: Commit
+
+
+class RemoveAdapter(Op):
+    """End an adapter's requests, and drop it."""
+
+    name: str
 
 
 class Relabel(Op):
@@ -146,6 +170,8 @@ class Evict(Op):
     """If generation is stopped, end the requests that would otherwise wait for it."""
 
     unavailable: str | None = None
+    adapter: str | None = None
+    """End this adapter's requests instead, whether or not generation is stopped."""
 
 
 class Load(Op):
@@ -156,12 +182,14 @@ class Describe(Op):
     """Answer with a model's manifest."""
 
     role: Role
+    adapter: AdapterUpdate | None = None
 
 
 class ReadDigests(Op):
     """Hash each tensor in serving memory."""
 
     role: Role
+    adapter: str | None = None
 
 
 class ReadTensor(Op):
@@ -211,7 +239,7 @@ class LeaveGroup(Op):
 AnyOp = (
     Begin | Stage | Discard | Refused | Recount | Vote | Commit | Cancel | Abort | Rollback
     | Relabel | Evict | Load | Describe | ReadDigests | ReadTensor | Check | Release | Resume
-    | JoinGroup | LeaveGroup
+    | JoinGroup | LeaveGroup | RemoveAdapter
 )  # fmt: skip
 
 

@@ -281,7 +281,7 @@ class AdapterStatus(Struct, kw_only=True):
 
     version: str | None
     digest: str | None
-    """Of its tensors, so it does not cover `scale`. None for one of --lora-paths, until it is verified."""
+    """Of its tensors, so it does not cover `scale`. None after a verify that found other values in the pool."""
     rank: int
     scale: float
     """What B @ A is multiplied by."""

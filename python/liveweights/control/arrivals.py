@@ -20,6 +20,9 @@ class Arrival:
 
     rids: frozenset[str]
     """The ids that its client chose, if any."""
+    adapters: frozenset[str | None] = frozenset([None])
+    """The LoRA adapters that its requests name. None stands for the base."""
+    aborted_adapters: set[str] = field(default_factory=set)
     is_past_pause: bool = False
     is_aborted: bool = False
     aborted_rids: set[str] = field(default_factory=set)
@@ -35,6 +38,11 @@ current: ContextVar[Arrival] = ContextVar("arrival")
 def is_aborted() -> bool:
     arrival = current.get(None)
     return arrival is not None and arrival.is_aborted
+
+
+def adapters() -> frozenset[str]:
+    arrival = current.get(None)
+    return frozenset(name for name in (arrival.adapters if arrival else ()) if name)
 
 
 class Arrivals(asyncio.Condition):
@@ -72,6 +80,17 @@ class Arrivals(asyncio.Condition):
         for arrival in marked:
             arrival.aborted_rids |= arrival.rids if rid is None else {rid}
             arrival.is_aborted = arrival.aborted_rids == arrival.rids
+        self._notify(marked)
+
+    def abort_adapter(self, name: str) -> None:
+        """Mark the requests that name this adapter."""
+        marked = [arrival for arrival in self.unsent if name in arrival.adapters]
+        for arrival in marked:
+            arrival.aborted_adapters.add(name)
+            arrival.is_aborted |= arrival.aborted_adapters == arrival.adapters
+        self._notify(marked)
+
+    def _notify(self, marked: list[Arrival]) -> None:
         if self._event_loop and any(not arrival.is_past_pause for arrival in marked):
             asyncio.run_coroutine_threadsafe(self._wake(), self._event_loop)
 

@@ -19,6 +19,7 @@ from liveweights.control.replicas import Replicas
 from liveweights.errors import Conflict, Kind, UpdateRefused, some
 from liveweights.protocol import DiskSource, Done, OpenTransaction, Publish, Receipt, Role
 from liveweights.states import Framing, Phase, Writing, advance
+from liveweights.transport import adapter_folder
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class ServerTransaction:
     commit: ops.Commit
     """What the commit will do: the version label that it sets, and its policy for running requests."""
     role: Role = "target"
+    adapter: ops.AdapterUpdate | None = None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     canaries: int = 0
     """How many servers of a rolling commit go first. Kept only for the status, where `Publisher.level` reads it."""
@@ -46,6 +48,11 @@ class ServerTransaction:
     """Why it failed, or is about to: an abort sets this first, and then waits for the update lock."""
     opened: float = field(default_factory=time.monotonic)
     expiry: asyncio.Task[None] | None = None
+
+    @property
+    def runs_beside(self) -> bool:
+        """Stock loads an adapter whatever else is open. That takes the update lock once, so it need not be refused."""
+        return self.adapter is not None and self.framing is Framing.CALL
 
     def enter(self, phase: Phase) -> None:
         """Any change of phase stops the expiry timer."""
@@ -71,6 +78,7 @@ class ServerTransaction:
             version=self.commit.version,
             seconds=time.monotonic() - self.opened,
             canaries=self.canaries,
+            adapter=self.commit.adapter,
         )
 
 
@@ -92,16 +100,19 @@ class Coordinator:
         """For the status: it tells `Publisher.level` that this server has missed a commit that others may have made."""
         self._origin_before: tuple[str, str] | None = None
         """The model path and load format that a rollback must report again, if the last commit changed them."""
+        self.on_adapter_switched: Callable[[str], None] = lambda name: None
 
     async def publish(self, request: Publish, source: ops.Source | None = None) -> Receipt:
         """`source` replaces a `request.source` that is a store, whose version `Follower` has looked up."""
         resolved = source or request.source
         assert not isinstance(resolved, protocol.StoreSource)
+        adapter, resolved = await _adapter_of(request, resolved)
         transaction = ServerTransaction(
             owner=request.owner,
             framing=Framing.PUBLISH,
-            commit=ops.Commit(version=request.version, in_flight=request.in_flight),
+            commit=ops.Commit(version=request.version, in_flight=request.in_flight, adapter=request.adapter),
             role=request.role,
+            adapter=adapter,
             id=request.transaction or uuid.uuid4().hex,
             canaries=request.canaries,
         )
@@ -117,7 +128,13 @@ class Coordinator:
             await self.replicas.call(ops.Discard(source))
             raise
         async with self.lock:
-            if transaction.writing is Writing.SHADOW and await self.writes_in_place(transaction.role):
+            if transaction.runs_beside and self.current and self.is_updating(transaction.commit.adapter):
+                raise self.current.busy()
+            if (
+                transaction.writing is Writing.SHADOW
+                and not transaction.adapter
+                and await self.writes_in_place(transaction.role)
+            ):
                 in_place = Writing.DEFERRED if isinstance(source, DiskSource) else Writing.LIVE
                 transaction.writing = advance(transaction.writing, in_place)
             begin = ops.Begin(
@@ -128,6 +145,7 @@ class Coordinator:
                 partial=options.partial,
                 base=options.base,
                 aliases=options.aliases,
+                adapter=transaction.adapter,
             )
             steps: list[ops.AnyOp] = [begin, ops.Stage(source), ops.Vote()]
             if options.commit and self._can_commit_with_the_vote(transaction, source):
@@ -159,22 +177,31 @@ class Coordinator:
     async def rollback(self, request: protocol.RollbackRequest) -> Receipt:
         self.require_idle()
         async with self.lock:
-            if not (await self.replicas.state()).can_rollback:
+            state, name = await self.replicas.state(), request.adapter
+            if name is not None and not (name in state.adapters and state.adapters[name].can_rollback):
+                message = f"There is nothing to roll back for the adapter {name!r}. Only its last update can be undone."
+                raise Conflict(message, Kind.ROLLBACK)
+            if name is None and not state.can_rollback:
                 raise Conflict(
                     "There is nothing to roll back. Only the last staged update can be undone: until memory is "
                     "released, and if it changed most values, until the next one starts to write.",
                     Kind.ROLLBACK,
                 )
-            commit = ops.Commit(in_flight=request.in_flight, origin=self._origin_before)
-            async with self.replicas.without_requests(request.in_flight, even_paused=False):
+            commit = ops.Commit(in_flight=request.in_flight, origin=None if name else self._origin_before, adapter=name)
+            async with self.replicas.without_requests(request.in_flight, even_paused=False, adapter=name):
                 return self._switched(_receipt(await self.replicas.call(ops.Rollback(commit))), commit)
 
     def require_idle(self) -> None:
         if self.current:
             raise self.current.busy()
 
+    def is_updating(self, adapter: str | None) -> bool:
+        return self.current is not None and self.current.commit.adapter == adapter
+
     def reserve(self, transaction: ServerTransaction) -> None:
         """Make it the open transaction, or raise if there is one."""
+        if transaction.runs_beside:
+            return
         self.require_idle()
         if self.last and self.last.transaction == transaction.id:
             raise Conflict(f"Transaction {transaction.id} has been committed. Give each update an id of its own.")
@@ -205,7 +232,10 @@ class Coordinator:
             transaction.require_alive()
             transaction.enter(Phase.STAGING)
             async with self.replicas.without_requests(
-                in_flight, even_paused=even_paused, cancelled=lambda: transaction.error
+                in_flight,
+                even_paused=even_paused,
+                cancelled=lambda: transaction.error,
+                adapter=transaction.commit.adapter,
             ):
                 transaction.require_alive()
                 is_sent = True
@@ -252,17 +282,21 @@ class Coordinator:
 
     async def abort_locked(self, transaction: ServerTransaction, why: str) -> None:
         """Abort on every replica. The caller holds the update lock."""
-        if self.current is not transaction:
+        if self.current is not transaction and not transaction.runs_beside:
             return
         if transaction.phase is Phase.VOTED:
             self.dropped_vote = transaction.describe()
         transaction.error = transaction.error or why
         try:
-            await self.replicas.call(ops.Abort())
+            await self.replicas.call(ops.Abort(transaction.commit.adapter))
         finally:
             transaction.enter(Phase.FAILED)
-            self.current = None
+            self._close(transaction)
             await self.replicas.evict_if_damaged()
+
+    def _close(self, transaction: ServerTransaction) -> None:
+        if self.current is transaction:
+            self.current = None
 
     def _voted(self, id: str) -> ServerTransaction | None:
         current = self.current
@@ -280,17 +314,37 @@ class Coordinator:
     def _committed(self, transaction: ServerTransaction, outcomes: list[ops.Outcome]) -> Receipt:
         transaction.enter(Phase.COMMITTED)
         transaction.error = ""  # An abort that came during the commit was too late.
-        self.current = None
-        self._origin_before = self.replicas.link.origin if transaction.commit.origin else None
+        self._close(transaction)
+        if not transaction.adapter:
+            self._origin_before = self.replicas.link.origin if transaction.commit.origin else None
         receipt = msgspec.structs.replace(_receipt(outcomes), seconds=time.monotonic() - transaction.opened)
         self.metrics.committed(receipt)
-        return self._switched(receipt, transaction.commit)
+        return self._switched(receipt, transaction.commit, is_last=not transaction.runs_beside)
 
-    def _switched(self, receipt: Receipt, commit: ops.Commit) -> Receipt:
-        self.last, self.dropped_vote = receipt, None
-        if receipt.role == "target":
+    def _switched(self, receipt: Receipt, commit: ops.Commit, is_last: bool = True) -> Receipt:
+        if is_last:
+            self.last, self.dropped_vote = receipt, None
+        if receipt.adapter is not None:
+            self.on_adapter_switched(receipt.adapter)
+        elif receipt.role == "target":
             self.replicas.link.switched(receipt.version, commit.origin)
         return receipt
+
+
+async def _adapter_of(request: Publish, source: ops.Source) -> tuple[ops.AdapterUpdate | None, ops.Source]:
+    """The adapter that a request names, and its source, which for a folder is the file of tensors in it."""
+    if request.adapter is None:
+        if request.adapter_config is not None or request.pinned is not None:
+            raise UpdateRefused("adapter_config and pinned need an adapter.")
+        return None, source
+    if request.role != "target":
+        raise UpdateRefused("Only the target takes adapters.", Kind.ROLE)
+    adapter = ops.AdapterUpdate(name=request.adapter, config=request.adapter_config, pinned=request.pinned)
+    if isinstance(source, DiskSource):
+        folder = await asyncio.to_thread(adapter_folder.describe, source.path)
+        adapter.config, adapter.added_tokens = adapter.config or folder.config, folder.added_tokens
+        source = DiskSource(path=folder.weights)
+    return adapter, source
 
 
 def _require_agreement(votes: list[ops.Outcome]) -> None:

@@ -60,10 +60,15 @@ class Collector:
         )
         for role, model in status.models.items():
             versions.add_metric([role, model.version or "", model.digest or ""], 1)
+        adapters = GaugeMetricFamily(
+            "liveweights_adapter_info", "What each LoRA adapter serves.", labels=["adapter", "version", "digest"]
+        )
+        for name, adapter in status.adapters.items():
+            adapters.add_metric([name, adapter.version or "", adapter.digest or ""], 1)
         released = GaugeMetricFamily("liveweights_memory_released", "1 for a tag that is released.", labels=["tag"])
         for tag, state in status.memory.items():
             released.add_metric([tag], state == "released")
-        yield from (refusals, versions, released)
+        yield from (refusals, versions, adapters, released)
         if status.following and status.following.behind is not None:
             yield GaugeMetricFamily(
                 "liveweights_versions_behind", "Newer versions in the store.", status.following.behind

@@ -39,6 +39,9 @@ class Link(Protocol):
 
     def abort_all(self) -> None: ...
 
+    def abort_unsent(self, adapter: str) -> None:
+        """End the requests of an adapter that no scheduler has seen yet."""
+
     def switched(self, version: str | None, origin: tuple[str, str] | None) -> None: ...
 
 
@@ -77,8 +80,8 @@ class Replicas:
             raise root_cause(from_status(each.status_code, each.message, each.kind) for each in failures)
         return outcomes
 
-    async def manifest(self, role: Role) -> ManifestInfo:
-        manifest = (await self.call(ops.Describe(role)))[0].manifest
+    async def manifest(self, role: Role, adapter: ops.AdapterUpdate | None = None) -> ManifestInfo:
+        manifest = (await self.call(ops.Describe(role, adapter)))[0].manifest
         assert manifest is not None
         return manifest
 
@@ -89,11 +92,17 @@ class Replicas:
 
     @contextlib.asynccontextmanager
     async def without_requests(
-        self, in_flight: InFlight, *, even_paused: bool, cancelled: Callable[[], object] = bool
+        self,
+        in_flight: InFlight,
+        *,
+        even_paused: bool,
+        cancelled: Callable[[], object] = bool,
+        adapter: str | None = None,
     ) -> AsyncIterator[None]:
         """Enter the block once the running requests have ended, if `in_flight` asks for that, and admit none meanwhile.
 
-        Under a pause they cannot drain. The block then runs if `even_paused`, and is refused otherwise.
+        Under a pause they cannot drain. The block then runs if `even_paused`, and is refused otherwise. With an
+        `adapter`, only its requests are meant.
         """
         if in_flight in ("keep", "retract"):
             yield
@@ -102,12 +111,19 @@ class Replicas:
         def stuck() -> bool:
             return self.link.paused or self._unavailable is not None or bool(cancelled())
 
+        if in_flight == "abort" and adapter is not None:
+            # The schedulers end these at once. The gate could not tell, since a batch may also name other adapters.
+            async with self.gate.drained(0, lambda: True, adapter):
+                self.link.abort_unsent(adapter)
+                await self.call(ops.Evict(adapter=adapter))
+                yield
+            return
         if in_flight == "abort":
             self.link.abort_all()
-        async with self.gate.drained(self.settings.drain_timeout, stuck):
+        async with self.gate.drained(self.settings.drain_timeout, stuck, adapter):
             if self.gate.running and in_flight == "abort":
                 await self.call(ops.Evict())
-            elif self.gate.running and self.link.paused and not even_paused:
+            elif self.gate.count(adapter) and self.link.paused and not even_paused:
                 raise Conflict(
                     "Running requests cannot drain under a pause. Continue first, or use another in_flight.", Kind.BUSY
                 )

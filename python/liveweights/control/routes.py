@@ -42,11 +42,10 @@ ROUTES = {
         protocol.RollbackRequest, lambda service, body: service.coordinator.rollback(body), updates=True
     ),
     "/pull_weight_version": Route(protocol.Pull, lambda service, body: service.follower.pull(body), updates=True),
+    "/remove_adapter": Route(protocol.RemoveAdapter, lambda service, body: service.adapters.remove(body)),
     "/join_weight_group": Route(protocol.Join, Service.join),
     "/weight_status": Route(Nothing, lambda service, _: service.status(), ("GET", "POST")),
-    "/weight_manifest": Route(
-        protocol.OfRole, lambda service, body: service.replicas.manifest(body.role), ("GET", "POST")
-    ),
+    "/weight_manifest": Route(protocol.OfRole, Service.manifest, ("GET", "POST")),
     "/weight_digests": Route(protocol.OfRole, Service.digests, ("GET", "POST")),
     # These two take the place of stock's, whose replies cannot say anything.
     "/release_memory_occupation": Route(protocol.Sleep, Service.sleep, ("GET", "POST")),
@@ -63,7 +62,8 @@ async def answer(service: Service, route: Route, body: bytes) -> tuple[int, byte
         return await route.handle(service, request)
 
     try:
-        return 200, msgspec.json.encode(await service.run(handle(_decode(body, route.request))))
+        request = _decode(body, route.request)
+        return 200, msgspec.json.encode(await service.run(handle(request), getattr(request, "adapter", None)))
     except Exception as error:  # Such as a store's own errors.
         if not isinstance(error, LiveWeightsError):
             logger.exception("A weight request failed.")

@@ -11,6 +11,7 @@ from liveweights import ops, protocol
 from liveweights.control import stock_fields
 from liveweights.control.coordinator import Coordinator, ServerTransaction
 from liveweights.control.follower import Follower
+from liveweights.control.lora import AdapterNames
 from liveweights.control.metrics import Collector
 from liveweights.control.repeats import Repeats
 from liveweights.control.replicas import Link, Replicas
@@ -34,11 +35,12 @@ class Service:
         self.replicas = Replicas(link, settings)
         self.coordinator = Coordinator(self.replicas)
         self.stock = StockCalls(self.coordinator)
+        self.adapters = AdapterNames(self.coordinator)
         self.repeats = Repeats(self._situation)
         self.follower = Follower(self.coordinator, settings)
         self._host = host_id() if link.single_host else None
 
-    async def run(self, work: Awaitable[T]) -> T:
+    async def run(self, work: Awaitable[T], adapter: str | None = None) -> T:
         """Finish a call even if its client hangs up. Count a refusal, and add to it what is being served."""
         try:
             return await asyncio.shield(work)
@@ -46,6 +48,10 @@ class Service:
             self.coordinator.metrics.refused(error.kind)
             state = await self.replicas.state()
             serving = f'Version "{state.models["target"].version}" is still being served.'
+            if adapter is not None:
+                old = state.adapters[adapter] if adapter in self.adapters.paths else None
+                label = f' at version "{old.version}"' if old and old.version is not None else ""
+                serving = f"The adapter {adapter!r} is still being served{label}." if old else ""
             note = "" if error.kind == Kind.ASLEEP else self.replicas.unavailable or serving
             if state.rollback_lost:
                 note += " It cannot be rolled back: its step changed too much to be kept beside the update that failed."
@@ -128,10 +134,17 @@ class Service:
         outcome = "had been committed" if transaction.phase is Phase.COMMITTED else "was aborted"
         return Done(f"Transaction {transaction.id} {outcome}.")
 
+    async def manifest(self, request: OfRole) -> protocol.ManifestInfo:
+        name = request.adapter
+        adapter = None if name is None else ops.AdapterUpdate(name=name, config=request.adapter_config)
+        return await self.replicas.manifest(request.role, adapter)
+
     async def digests(self, request: OfRole) -> Digests:
         """A tensor on which the replicas differ has none."""
         first, *others = [
-            outcome.digests for outcome in await self.read(ops.ReadDigests(request.role)) if outcome.digests
+            outcome.digests
+            for outcome in await self.read(ops.ReadDigests(request.role, request.adapter))
+            if outcome.digests
         ]
         agreed = {
             name: value if all(other.tensors[name] == value for other in others) else None

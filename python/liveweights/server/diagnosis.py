@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from liveweights.errors import LiveWeightsError
-from liveweights.server import cpu, hooks, probe, support
+from liveweights.server import cpu, hooks, lora, probe, support
 from liveweights.server.needs import NEEDS
 from liveweights.server.releases import TESTED
 from liveweights.settings import Settings
@@ -31,6 +31,8 @@ def findings() -> Iterator[Finding]:
             yield Finding("ok", "the CPU platform fits")
     yield from _hooks(fit)
     yield from (Finding("problem", line, support.INSTALL) for line in fit.describe_problems())
+    if lacking := lora.problems():
+        yield Finding("warning", f"LoRA adapters cannot be swapped: {lacking[0]}", "Use a newer SGLang for that.")
     fitting = sum(need not in fit.problems for need in NEEDS)
     verdict: Literal["ok", "problem"] = "ok" if fitting == len(NEEDS) else "problem"
     yield Finding(verdict, f"{fitting} of {len(NEEDS)} other names and signatures fit")

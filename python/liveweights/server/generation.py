@@ -1,7 +1,9 @@
 """What a change of weights means for the scheduler's requests: their KV, their prefixes and their version spans."""
 
+import functools
+from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.disaggregation.utils import DisaggregationMode
 from sglang.srt.managers.io_struct import AbortReq, ContinueGenerationReqInput, PauseGenerationReqInput
@@ -11,6 +13,10 @@ from sglang.srt.platforms import current_platform
 from liveweights.ops import Commit
 from liveweights.protocol import Role
 from liveweights.server.caches import ModelCaches
+from liveweights.server.lora import adapter_id
+
+if TYPE_CHECKING:
+    from liveweights.server.lora_requests import AdapterRequests
 
 
 class SchedulerGeneration:
@@ -23,17 +29,21 @@ class SchedulerGeneration:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self._epoch: str | None = None
-        self._labels: list[str] = []
-        """New version labels that wait for the last result of the old weights."""
+        self.adapters: AdapterRequests | None = None
+        """Set at start-up, on a server that takes LoRA adapters."""
+        self._labels: list[Callable[[], None]] = []
+        """Changes of label that wait for the last result of the old weights."""
         self._half_prefilled: Any = None
         """The request that the last commit met between two chunks of its prompt."""
         self._restarting: Any = None
         """The same once it is out of the schedule, while its last chunk's result is pending."""
         self._caches = ModelCaches([scheduler.tp_worker.model_runner.model])
 
-    def settle(self, retract: bool) -> None:
+    def settle(self, retract: bool, adapter: str | None = None) -> None:
         """Wait for the device. With `retract`, first send the running requests back to the queue without their KV."""
         scheduler = self._scheduler
+        if retract and adapter is not None and self.adapters:
+            retract = not self.adapters.retract(adapter)
         if retract and not scheduler.is_fully_idle():
             was_paused = scheduler._engine_paused
             scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
@@ -46,6 +56,9 @@ class SchedulerGeneration:
         """The weights have just changed, by a commit or a rollback, or the KV cache is about to be released."""
         scheduler = self._scheduler
         current_platform.synchronize()
+        if commit.adapter is not None:
+            self._adapter_switched(adapter_id(commit.adapter), commit)
+            return
         self._epoch = commit.epoch
         self._fence_queued()
         if role == "target":
@@ -66,32 +79,42 @@ class SchedulerGeneration:
         if commit.recapture and runner.device != "cpu":
             runner.weight_updater.recapture_cuda_graph()
 
+    def _adapter_switched(self, id: str, commit: Commit) -> None:
+        assert self.adapters
+        self.adapters.switched(id, commit.epoch)
+        self._fence_queued(id)
+        if (chunked := self._scheduler.chunked_req) is not None and chunked.lora_id == id:
+            self._half_prefilled = chunked
+        self._after_old_results(functools.partial(self.adapters.relabel, id, commit.version))
+
     def fence(self, request: Any) -> None:
         """Key a request's prefix by the current epoch. Called when it is queued, and for queued ones at a commit."""
-        if self._epoch is None:
+        name = self.adapters.admit(request) if self.adapters else None
+        epochs = self._epoch, self.adapters.epochs.get(request.lora_id) if self.adapters else None
+        if not (epoch := "+".join(filter(None, epochs))):
             return
         own_key = vars(request).setdefault("extra_key_as_sent", request.extra_key)
         # The epoch comes first, since KV events find a request's LoRA adapter by the end of its key.
-        request.extra_key = f"weights={self._epoch}|{own_key or ''}"
+        request.extra_key = f"weights={epoch}|{own_key or ''}"
         if request.lora_id is not None:
-            self._scheduler._record_kv_event_lora_name(request, None)
+            self._scheduler._record_kv_event_lora_name(request, name)
         # A streaming session holds its KV outside the prefix tree, from turn to turn. A turn that is being refused
         # may have arrived while another runs on that KV.
         if _in_streaming_session(request) and request.to_finish is None and not request.finished():
             session = request.session
-            if vars(session).get("weights_epoch") != self._epoch:
+            if vars(session).get("weights_epoch") != epoch:
                 self._scheduler.tree_cache.release_session(session.session_id)
                 request.detach_kv()
-            session.weights_epoch = self._epoch
+            session.weights_epoch = epoch
 
-    def _fence_queued(self) -> None:
+    def _fence_queued(self, lora_id: str | None = None) -> None:
         scheduler = self._scheduler
         mode, queued = scheduler.disaggregation_mode, list(scheduler.waiting_queue)
         if mode == DisaggregationMode.PREFILL:
             queued += scheduler.disagg_prefill_bootstrap_queue.queue
         elif mode == DisaggregationMode.DECODE:  # This queue yields requests, or wrappers of them.
             queued += [getattr(each, "req", each) for each in scheduler.disagg_decode_prealloc_queue.queue]
-        for request in queued:
+        for request in (each for each in queued if lora_id in (None, each.lora_id)):
             # KV that a request has merely borrowed from its session can be dropped. Transferred KV cannot.
             if not request.kv.holds_kv or (mode == DisaggregationMode.NULL and _in_streaming_session(request)):
                 if scheduler.enable_hicache_storage:  # A prefetch under the old key may be under way.
@@ -135,7 +158,10 @@ class SchedulerGeneration:
 
     def relabel(self, version: str) -> None:
         """Label the tokens that are sampled from now on with this version."""
-        self._labels.append(version)
+        self._after_old_results(functools.partial(self._scheduler.record_weight_version_change, version))
+
+    def _after_old_results(self, relabel: Callable[[], None]) -> None:
+        self._labels.append(relabel)
         if not self._has_pending_result():
             self.results_processed()
 
@@ -146,7 +172,7 @@ class SchedulerGeneration:
     def results_processed(self) -> None:
         """Do what had to wait for the last result of the old weights. Called after every result."""
         while self._labels:
-            self._scheduler.record_weight_version_change(self._labels.pop(0))
+            self._labels.pop(0)()
         if self._restarting is not None:
             request, self._restarting = self._restarting, None
             self._restart(request)
@@ -160,6 +186,11 @@ class SchedulerGeneration:
             self.settle(retract=True)
             reason = unavailable and FINISH_ABORT(unavailable, HTTPStatus.SERVICE_UNAVAILABLE).to_json()
             self._scheduler.abort_request(AbortReq(abort_all=True, finished_reason=reason))
+
+    def evict_adapter(self, name: str) -> None:
+        assert self.adapters
+        self.settle(retract=True, adapter=name)
+        self.adapters.abort_queued(name)
 
     def load(self) -> dict[str, int]:
         """How busy this scheduler is, in the fields of SGLang's former /get_load."""

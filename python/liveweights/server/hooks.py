@@ -74,6 +74,19 @@ HOOKS = [
     METRICS,
 ]
 
+# All or none of these are installed, as lora.py decides. The plugin runs without them.
+LORA_HOOKS = [
+    Hook("after", f"{TOKENIZER}.init_request_dispatcher(self)", "lora_routes:take_registry"),
+    Hook("around", f"{TOKENIZER}.load_lora_adapter(self, obj, _) async", "lora_routes:load"),
+    Hook("around", f"{TOKENIZER}.load_lora_adapter_from_tensors(self, obj, _) async", "lora_routes:load_from_tensors"),
+    Hook("around", f"{TOKENIZER}.unload_lora_adapter(self, obj, _) async", "lora_routes:unload"),
+    Hook(
+        "around",
+        "entrypoints.openai.serving_base:OpenAIServingBase._resolve_lora_path(self, request_model, explicit_lora_path)",
+        "lora_routes:adapter_as_model",
+    ),
+]
+
 
 def problem(hook: Hook) -> str | None:
     # SGLang may pass any parameter that it has, so a target that gains one no longer fits, unless it says `...`.

@@ -75,6 +75,9 @@ class TokenizerLink:
     def abort_all(self) -> None:
         self._tokenizer.abort_request(abort_all=True)
 
+    def abort_unsent(self, adapter: str) -> None:
+        self._tokenizer.is_pause_cond.abort_adapter(adapter)
+
     def switched(self, version: str | None, origin: tuple[str, str] | None) -> None:
         tokenizer = self._tokenizer
         if version != tokenizer.config_value("weight_version"):

@@ -81,7 +81,7 @@ NEEDS = [
     *each(REQUEST, "return_routed_experts", "return_indexer_topk", "routed_experts", "indexer_topk"),
     *each(SCHEDULER, "chunked_req settable", "_pending_chunked_abort_req", "running_batch", "disaggregation_mode"),
     *each(SCHEDULER, "tree_cache", "req_to_token_pool", "token_to_kv_pool_allocator", "hisparse_coordinator"),
-    *each(SCHEDULER, "enable_hicache_storage", "_record_kv_event_lora_name(self, req, lora_name)"),
+    *each(SCHEDULER, "enable_lora", "enable_hicache_storage", "_record_kv_event_lora_name(self, req, lora_name)"),
     *each(PREFIX_CACHE, "release_session(self, session_id)", "release_aborted_request(self, handle)"),
     f"{RETRACT}(reqs=, req_to_token_pool=, token_to_kv_pool_allocator=, tree_cache=, hisparse_coordinator=)",
     *each("disaggregation.utils:DisaggregationMode", "NULL", "PREFILL", "DECODE"),
@@ -133,4 +133,36 @@ NEEDS = [
     *each(HTTP, "app", "get_global_state()", "begin_weight_update", "ready"),
     *each("utils.auth", "AuthLevel.NORMAL", "AuthLevel.ADMIN_OPTIONAL", "auth_level(level)"),
     "utils.auth:_get_auth_level_from_app_and_scope(app, scope)",
+]
+
+_LORAS = "lora.lora_manager:LoRAManager"
+_POOL = "lora.mem_pool:LoRAMemoryPool"
+
+# Where any of these is not met, the plugin takes no adapters and leaves SGLang's LoRA routes as they are.
+LORA_NEEDS = [
+    *each(_LORAS, "_notify_lora_slots_updated(self, slot_ids)", "_unload_lora_adapter(self, lora_ref)"),
+    *each(_LORAS, "configs", "loras", "lora_refs", "num_pinned_loras", "memory_pool", "max_loras_per_batch"),
+    *each(_LORAS, "lora_modules", "embed_tokens_module", "lm_head_module", "target_modules", "max_lora_rank"),
+    *each(_LORAS, "base_model", "base_hf_config", "load_config", "lora_backend", "dtype"),
+    *each(_POOL, "A_buffer", "B_buffer", "embedding_A_buffer", "embedding_B_buffer"),
+    *each(_POOL, "lm_head_A_buffer", "lm_head_B_buffer", "uid_to_buffer_id", "pin_memory_available"),
+    f"{_POOL}.load_lora_weight_to_buffer(self, uid, buffer_id, lora_adapter, lora_modules, "
+    "lora_embed_tokens_module, lora_lm_head_module)",
+    "lora.lora:LoRAAdapter(uid, config, base_hf_config, load_config, lora_backend, base_model=)",
+    *each("lora.lora:LoRAAdapter", "initialize_weights_from_tensors(self, tensors)", "scaling", "layers", "uid"),
+    "lora.lora_config:LoRAConfig.from_dict(config_dict)",
+    *each("lora.lora_registry:LoRARef", "lora_id", "lora_name", "lora_path", "pinned"),
+    "lora.layers:FusedMoEWithLoRA",
+    "lora.utils:get_normalized_target_modules(target_modules)",
+    "lora.utils:get_target_module_name(full_module_name, target_modules)",
+    "runtime_context:get_lora()",
+    "utils.weight_versions:WeightVersionEvent(old_version, num_output_tokens)",
+    *each(SCHEDULER, "collect_inflight_reqs(self)", "_add_request_to_queue(self, req, is_retracted=)", "last_batch"),
+    *each("managers.schedule_batch:ScheduleBatch", "filter_batch(self, keep_indices=)", "merge_batch(self, other)"),
+    f"{REQUEST}.set_finish_with_abort(self, error_msg)",
+    f"{RUNNER}.lora_manager",
+    *each(TOKENIZER, "lora_registry", "served_model_name"),
+    *each(f"{MESSAGES}:LoadLoRAAdapterFromTensorsReqInput", "serialized_named_tensors", "expected_checksums"),
+    *each(f"{MESSAGES}:LoadLoRAAdapterFromTensorsReqInput", "config_dict", "added_tokens_config", "load_format"),
+    *each(f"{MESSAGES}:LoRAUpdateOutput", "success", "error_message", "loaded_adapters"),
 ]

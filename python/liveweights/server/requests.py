@@ -12,6 +12,7 @@ from sglang.srt.utils.weight_versions import compute_weight_version_spans
 
 from liveweights.control import arrivals, labels
 from liveweights.control.arrivals import Arrival, Arrivals
+from liveweights.server.lora import adapter_id
 
 
 def track_arrivals(_: None, tokenizer: Any) -> None:
@@ -27,6 +28,8 @@ async def generate(
 ) -> AsyncGenerator[Any, None]:
     unsent, noted = tokenizer.is_pause_cond.unsent, labels.Labels.of(request)
     arrival = Arrival(rids=frozenset([obj.rid] if isinstance(obj.rid, str) else obj.rid or ()))
+    if obj.lora_path:
+        arrival.adapters = frozenset([obj.lora_path] if isinstance(obj.lora_path, str) else obj.lora_path)
     # SGLang never answers an aborted health check.
     if not (isinstance(obj.rid, str) and is_health_check_generate_req(obj)):
         unsent.add(arrival)
@@ -53,11 +56,15 @@ async def send_one(send: Callable[..., Awaitable[None]], tokenizer: Any, tokeniz
 async def send_batch(send: Callable[..., Awaitable[None]], tokenizer: Any, batch: list[Any]) -> None:
     """Send the requests that were not aborted while they waited, and answer the others."""
     arrival = arrivals.current.get(Arrival(rids=frozenset()))
-    aborted = [each for each in batch if arrival.ends(each.rid)]
-    if wanted := [each for each in batch if not arrival.ends(each.rid)]:
+
+    def ends(request: Any) -> bool:
+        return arrival.ends(request.rid) or request.lora_id in map(adapter_id, arrival.aborted_adapters)
+
+    aborted = list(filter(ends, batch))
+    if wanted := [each for each in batch if not ends(each)]:
         await send(tokenizer, wanted)
     for each in wanted:
-        if arrival.ends(each.rid):  # The abort overtook it while it was being sent.
+        if ends(each):  # The abort overtook it while it was being sent.
             tokenizer._dispatch_to_scheduler(AbortReq(rid=each.rid))
     for each in aborted:
         for item in getattr(each.mm_inputs, "mm_items", None) or ():

@@ -9,6 +9,7 @@ from sglang.srt.utils.weight_versions import compute_weight_version_spans
 from liveweights import ops
 from liveweights.server.assembly import build_manager
 from liveweights.server.link import LiveWeightsReqInput, LiveWeightsReqOutput
+from liveweights.server.lora import start_adapters
 from liveweights.worker.tasks import Tasks
 
 # The longest that an idle scheduler waits for a helper thread. A lone rank also wakes for a request; others cannot.
@@ -16,7 +17,8 @@ _IDLE_SECONDS, _ALONE_MILLISECONDS = 0.005, 200
 
 
 def init_weight_updater(scheduler: Any) -> None:
-    scheduler.weight_updater = build_manager(scheduler)
+    manager = scheduler.weight_updater = build_manager(scheduler)
+    scheduler.weight_updater.generation.adapters = start_adapters(scheduler, manager.rank, manager.tasks)
 
 
 def take_requests(_: None, scheduler: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from liveweights.errors import LiveWeightsError
-from liveweights.server import hooks, probe
+from liveweights.server import hooks, lora, probe
 from liveweights.server.needs import NEEDS
 from liveweights.server.releases import TESTED, adapters
 from liveweights.server.releases.adapter import Adapter
@@ -76,9 +76,10 @@ def load() -> None:
             raise LiveWeightsError(f"{reason} {WITHOUT}")
         _warn_once(f"liveweights is off, and this is stock SGLang. {reason} {WITHOUT} That silences this warning.")
         return
+    optional = [] if lora.problems() else hooks.LORA_HOOKS
     for adapter in fit.adapters:
         adapter.apply()
-    hooks.install(fit.hooks)
+    hooks.install([*fit.hooks, *optional])
     is_loaded = True
     if version not in TESTED:
         _warn_once(f"liveweights is untested with SGLang {version}. It has all that the plugin needs, so it is hooked.")

@@ -18,6 +18,7 @@ from liveweights.protocol import KV_CACHE, Failure, Receipt, Role, State
 from liveweights.states import Framing, Staged, Writing
 from liveweights.transport.groups import form_own
 from liveweights.worker.collaborators import Generation, Runners
+from liveweights.worker.lora import AdapterTransaction
 from liveweights.worker.paused import PausedTransaction
 from liveweights.worker.plan import Share
 from liveweights.worker.rank import Rank
@@ -103,6 +104,9 @@ class WeightManager:
         return self._transaction
 
     async def _begin(self, op: ops.Begin, outcome: Outcome) -> None:
+        if op.adapter:  # It needs nothing of the base, not even its weights.
+            self.tasks.now(lambda: self.rank.begin(op))
+            return
         self.runners.require_updatable()
         served = self.rank.resident(op.role)
         if op.base is not None:
@@ -156,13 +160,14 @@ class WeightManager:
     async def _commit(self, op: ops.Commit, outcome: Outcome) -> None:
         transaction, started = self._transaction, time.perf_counter()
         served, receipt = transaction.served, transaction.receipt()
-        self._finish_step(retract=op.in_flight == "retract")
+        self._finish_step(op.in_flight == "retract", op.adapter)
         held_since = transaction.opened if self.writing else started
         # Should this fail half way, no step may run before the abort that marks the damage.
         self.writing = True
         shares = self.tasks.now(transaction.commit)
         self.rank.committed(transaction, op.version, transaction.digest or _digest(transaction, shares))
-        self._switched(served.role, op)
+        # An adapter may keep its label, which the requests that come later still have to get.
+        self._switched(served.role, msgspec.structs.replace(op, version=served.contents.version) if op.adapter else op)
         now = time.perf_counter()
         outcome.receipt = msgspec.structs.replace(
             receipt,
@@ -170,7 +175,7 @@ class WeightManager:
             digest=served.contents.digest,
             pause_seconds=now - held_since,
         )
-        self.writing = False
+        self.writing = self.rank.holds_generation
         self.generation.observe(transaction.source or "live", now - transaction.opened)
 
     async def _cancel(self, op: ops.Cancel, outcome: Outcome) -> None:
@@ -178,6 +183,9 @@ class WeightManager:
             self.rank.transaction.cancelled.set()
 
     async def _abort(self, op: ops.Abort, outcome: Outcome) -> None:
+        transaction = self.rank.transaction
+        if op.adapter and not (isinstance(transaction, AdapterTransaction) and transaction.name == op.adapter):
+            return
         if self._helper is _Helper.IDLE:
             was_written = True  # Weights that cannot be shown to be sound are not served.
             try:
@@ -185,24 +193,38 @@ class WeightManager:
             finally:
                 self.writing = False
                 self.tasks.now(lambda: self.rank.abort(was_written))
+                self.writing = self.rank.holds_generation
         else:  # A thread cannot be stopped, and this one may still write. `_on_helper` aborts once it has ended.
             self._helper = _Helper.ABANDONED
             self._transaction.cancelled.set()
 
     async def _rollback(self, op: ops.Rollback, outcome: Outcome) -> None:
         started = time.perf_counter()
-        self._finish_step(retract=op.commit.in_flight == "retract")
-        served = self.rank.resident(self.tasks.now(lambda: self.rank.rollback().role)[0])
-        version, digest = served.contents.version, served.contents.digest
+        self._finish_step(op.commit.in_flight == "retract", name := op.commit.adapter)
+        if name is None:
+            served = self.rank.resident(self.tasks.now(lambda: self.rank.rollback().role)[0])
+            contents = served.contents
+        else:
+            if self.rank.adapters.is_first_version(name):
+                self.tasks.now(lambda: self.generation.evict_adapter(name))
+            served, contents = self.rank.record("target"), self.tasks.now(lambda: self.rank.adapters.rollback(name))[0]
+        version, digest = contents.version, contents.digest
         self._switched(served.role, msgspec.structs.replace(op.commit, version=version))
         outcome.receipt = Receipt(
             version=version,
             digest=digest,
             transaction=op.commit.epoch,  # A rollback has no id of its own, and this is unique.
             role=served.role,
-            staging=served.method,
+            staging="plan" if name else served.method,
             pause_seconds=time.perf_counter() - started,
+            adapter=name,
         )
+
+    async def _remove_adapter(self, op: ops.RemoveAdapter, outcome: Outcome) -> None:
+        self.rank.adapters.version(op.name)
+        self.tasks.now(lambda: self.generation.evict_adapter(op.name))
+        self.tasks.now(lambda: self.rank.adapters.remove(op.name))
+        self._switched("target", ops.Commit(adapter=op.name))
 
     async def _relabel(self, op: ops.Relabel, outcome: Outcome) -> None:
         target = self.rank.record("target")
@@ -210,17 +232,27 @@ class WeightManager:
         self.generation.relabel(op.version)
 
     async def _evict(self, op: ops.Evict, outcome: Outcome) -> None:
-        self.generation.evict(self.unavailable or self.writing, op.unavailable)
+        if op.adapter is None:
+            self.generation.evict(self.unavailable or self.writing, op.unavailable)
+        elif op.adapter in self.rank.adapters.current:
+            self.generation.evict_adapter(op.adapter)
 
     async def _report_load(self, op: ops.Load, outcome: Outcome) -> None:
         outcome.values = [self.generation.load()]
 
     async def _describe(self, op: ops.Describe, outcome: Outcome) -> None:
-        outcome.manifest = self.rank.record(op.role).survey.manifest.to_wire()
+        if op.adapter:
+            outcome.manifest = self.rank.adapters.manifest(op.adapter.name, op.adapter.config).to_wire()
+        else:
+            outcome.manifest = self.rank.record(op.role).survey.manifest.to_wire()
 
     async def _read_digests(self, op: ops.ReadDigests, outcome: Outcome) -> None:
-        served = self.rank.resident(op.role)
-        outcome.digests = served.combine(await self.tasks.later(served.read_each))
+        served, adapters = self.rank.resident(op.role), self.rank.adapters
+        if name := op.adapter:
+            ranks = await self.tasks.later(lambda: adapters.read(name, self.tasks.between_steps))
+            outcome.digests = adapters.combine(name, ranks)
+        else:
+            outcome.digests = served.combine(await self.tasks.later(served.read_each))
 
     async def _read_tensor(self, op: ops.ReadTensor, outcome: Outcome) -> None:
         served = self.rank.resident("target")
@@ -293,9 +325,9 @@ class WeightManager:
             if was is _Helper.ABANDONED:
                 await self._abort(ops.Abort(), Outcome())
 
-    def _finish_step(self, retract: bool) -> None:
-        """Wait for the last forward pass. `retract` also sends the running requests back to the queue."""
-        self.tasks.now(lambda: self.generation.settle(retract))
+    def _finish_step(self, retract: bool, adapter: str | None = None) -> None:
+        """Wait for the last forward pass. `retract` sends the running requests, or an adapter's, back to the queue."""
+        self.tasks.now(lambda: self.generation.settle(retract, adapter))
 
     def _switched(self, role: Role, commit: ops.Commit) -> None:
         # The weights have changed by now, so a flush that fails is logged and is no refusal.

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from liveweights import ops
+from liveweights.core.manifest import Manifest
 from liveweights.errors import Conflict, Kind, UpdateRefused
 from liveweights.protocol import (
     CUDA_GRAPH,
@@ -28,6 +29,7 @@ from liveweights.protocol import (
 )
 from liveweights.states import Framing, Staged, Writing
 from liveweights.worker.changes import Changes
+from liveweights.worker.lora import Adapters, AdapterTransaction
 from liveweights.worker.paused import PausedTransaction
 from liveweights.worker.served import EVERYTHING, Contents, Served
 from liveweights.worker.shadow import Shadow
@@ -37,6 +39,7 @@ from liveweights.worker.stash import Stash
 from liveweights.worker.transaction import Transaction
 
 _SORTED = 512
+_NO_LORA = "This server takes no adapters. Start it with --enable-lora, --max-lora-rank and --lora-target-modules."
 
 
 class Undo(NamedTuple):
@@ -60,7 +63,10 @@ class Rank:
     saver: Saver
     between_steps: BetweenSteps
     stash_folder: str
+    adapters: Adapters = field(default_factory=lambda: Adapters(_NO_LORA, Manifest(specs={})))
     transaction: Transaction | None = None
+    _suspended: Transaction | None = None
+    """The transaction that was open when a stock call loaded an adapter, for the length of that call."""
     released: set[str] = field(default_factory=set)
     """Memory tags. Changed in place and equally on all ranks, since SGLang's DP attention holds this same set."""
     _freed: set[str] = field(default_factory=set)
@@ -80,7 +86,15 @@ class Rank:
             raise UpdateRefused("This server has no draft model.", Kind.ROLE)
         return self.served[role]
 
+    @property
+    def holds_generation(self) -> bool:
+        return self.transaction is not None and self.transaction.writing.holds_generation
+
     def begin(self, begin: ops.Begin) -> None:
+        if begin.adapter:
+            opened = AdapterTransaction(begin, self.adapters, self.between_steps)
+            self.transaction, self._suspended = opened, self.transaction
+            return
         served = self.resident(begin.role)
         parts = begin, served, self.shadow, self.between_steps
         if begin.framing is Framing.PAUSE:
@@ -105,6 +119,11 @@ class Rank:
 
     def committed(self, transaction: Transaction, version: str | None, digest: str | None) -> None:
         """Record a commit that has succeeded on every rank."""
+        if isinstance(transaction, AdapterTransaction):
+            self.adapters.committed(transaction, version, digest)
+            transaction.close()
+            self.transaction, self._suspended = self._suspended, None
+            return
         served, old, written = transaction.served, transaction.served.contents, transaction.written
         manifest, is_unframed = served.survey.manifest, transaction.writing is Writing.UNFRAMED
         # Buckets without a begin start a count of the tensors that are still to come, and the last of those ends it.
@@ -133,10 +152,13 @@ class Rank:
 
     def abort(self, was_written: bool = False) -> None:
         """`was_written` says that serving memory has changed behind the transaction's back."""
-        transaction, self.transaction = self.transaction, None
+        transaction, self.transaction, self._suspended = self.transaction, self._suspended, None
         if transaction is None:
             return
         transaction.close()
+        if isinstance(transaction, AdapterTransaction):
+            transaction.abort()
+            return
         try:
             transaction.staging.abort()
         finally:
@@ -196,6 +218,7 @@ class Rank:
             self._freed.remove(tag)
         if WEIGHTS in tags and self._stash:
             self._stash.restore()
+            self.adapters.serve_all()
 
     def resumed(self, tags: Sequence[str]) -> None:
         """The second half, once the first has succeeded on every rank."""
@@ -224,6 +247,8 @@ class Rank:
             custom_loaders=custom_loaders,
             journal=kept if self.shadow.journals else None,
             rollback_lost=self._undo is not None and self._undo.changes.is_lost,
+            lora=self.adapters.limits,
+            adapters=self.adapters.status(),
         )
 
     def _drop_undo(self) -> None:
