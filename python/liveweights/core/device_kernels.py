@@ -12,7 +12,7 @@ from liveweights.core import kernels
 
 WARPS = 8
 UNITS, STEPS, WIDE_WORDS = tl.constexpr(512), tl.constexpr(8), tl.constexpr(8)
-SCAN, COUNT, COLLECT, SWAP = map(tl.constexpr, range(4))
+SCAN, COUNT, COLLECT, SWAP = map(tl.constexpr, range(4))  # The first two hash.
 
 # A kernel can read a global only if it is a constexpr. The table has two more columns here: `device._Launch` adds them.
 MEMORY, PITCH, SOURCE, SOURCE_PITCH, OFFSET, STRIDE, ROWS, RUN = map(tl.constexpr, range(kernels.MEMORY, kernels.SEED))
@@ -89,7 +89,7 @@ def _walk_units(row, coefficients, results, counts, entries, MODE: tl.constexpr,
         else:
             words = _load(tl.where(has_source, source, memory), left, WORDS)
 
-        if MODE == SCAN or MODE == COUNT:
+        if MODE <= COUNT:
             place = tl.load(row + OFFSET) + run * tl.load(row + STRIDE) + column
             digests += _hash(words, place, tl.load(row + SEED), coefficients, WORDS)
             flags |= _not_finite(words, place, row, WORDS)
@@ -111,7 +111,7 @@ def _walk_units(row, coefficients, results, counts, entries, MODE: tl.constexpr,
             changes += tl.sum(in_unit, 0)
         first += UNITS
 
-    if MODE == SCAN or MODE == COUNT:
+    if MODE <= COUNT:
         tl.atomic_add(results, tl.sum(digests, 0).to(tl.int64), sem="relaxed")
         tl.store(results + 1, 1, tl.max(flags, 0) != 0)
     if MODE == COUNT:

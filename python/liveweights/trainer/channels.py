@@ -1,6 +1,7 @@
 """Sending one stream of tensors to many servers: the choice of transport for each, and the loop that fills frames."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -8,16 +9,19 @@ from typing import Literal
 
 import torch
 
+from liveweights.core import cuda
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors, Patch, copy_into
-from liveweights.protocol import PublishOptions, Receipt, RingSource
+from liveweights.protocol import DeviceRingSource, PublishOptions, Receipt, RingSource
 from liveweights.trainer.client import Quorum, Server, Targets
 from liveweights.trainer.decision import RETRYABLE, Votes
-from liveweights.trainer.remote import Broadcast, Relays, uses_nccl
+from liveweights.trainer.remote import Broadcast, Relays, uses_nccl, warn_once
+from liveweights.transport.device_ring import DeviceRing, DeviceSender
 from liveweights.transport.frames import Header, Outgoing, Packer
 from liveweights.transport.ring import Ring, RingSender, host_id
 
 Transport = Literal["auto", "shm", "broadcast"]
+_THROUGH_THE_HOST = "Weights pass through host memory, and not by CUDA IPC"
 _Sink = RingSender | Relays | Broadcast
 
 
@@ -34,15 +38,16 @@ class Delivery:
 
 
 class Channels:
-    """Owns the ring and the broadcast group, which updates reuse. One thread of the sending rank uses it at a time."""
+    """Owns the rings and the broadcast group, which updates reuse. One thread of the sending rank uses it at a time."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport, self._host = transport, host_id()
         self._ring: Ring | None = None
+        self._device_ring: DeviceRing | None = None
         self._relays, self._broadcast = Relays(), Broadcast()
 
     def is_local(self, targets: Targets) -> bool:
-        """Whether all of them read from the ring in this node's shared memory."""
+        """Whether all of them read from a ring on this node."""
         if self._transport == "auto":
             return all(status.host == self._host for status in targets.values())
         return self._transport == "shm"
@@ -59,11 +64,14 @@ class Channels:
 
         An error on the trainer's side is raised, once the servers have dropped the update. Ctrl-C is raised at once.
         """
+        device = None
+        if self._may_share_a_gpu(targets):
+            device, items = _device_of_first(items)
         votes = Votes(quorum, targets, options)
         try:
             try:
                 with contextlib.ExitStack() as stack:
-                    sinks = [stack.enter_context(opening) for opening in self._open(targets, votes)]
+                    sinks = [stack.enter_context(opening) for opening in self._open(targets, votes, device)]
                     started = time.perf_counter()
                     _pack(Packer(_Tee(sinks)), items, digest, votes)
             except Exception:
@@ -81,13 +89,22 @@ class Channels:
         return Delivery(receipts, retryable, sum(sink.bytes_sent for sink in sinks), seconds)
 
     def close(self) -> None:
-        ring, self._ring = self._ring, None
+        ring, self._ring, self._device_ring = self._ring, None, None
         if ring:
             ring.close()
         self._broadcast.close()
 
-    def _open(self, targets: Targets, votes: Votes) -> list[contextlib.AbstractContextManager[_Sink]]:
+    def _may_share_a_gpu(self, targets: Targets) -> bool:
+        """Whether every rank has named its GPU, and knows the ring whose slots are on one."""
+        on_gpus = all(status.revision >= 3 and status.gpus for status in targets.values())
+        return on_gpus and self._transport == "auto" and self.is_local(targets)
+
+    def _open(
+        self, targets: Targets, votes: Votes, device: torch.device | None
+    ) -> list[contextlib.AbstractContextManager[_Sink]]:
         """Share the servers out among the transports. One that cannot be reached gets that as its vote."""
+        if device and (on_device := self._ring_on(device)):
+            return [self._open_device_ring(targets, votes, on_device)]
         if self.is_local(targets):
             return [self._open_ring(targets, votes)]
         # A lone server has nobody to relay to. One without a host spans nodes, so its ranks cannot share a ring.
@@ -104,6 +121,35 @@ class Channels:
         with contextlib.closing(RingSender(self._ring, votes.quorum.patience)) as sender:
             sender.accept(votes.request(targets, RingSource(address=sender.address)))
             yield sender
+
+    def _ring_on(self, device: torch.device) -> DeviceRing | None:
+        if not cuda.has_runtime(device):
+            return None
+        if self._device_ring is None or self._device_ring.device != device:
+            try:
+                self._device_ring = DeviceRing(device)
+            except cuda.CudaFailed as error:
+                warn_once(f"{_THROUGH_THE_HOST}: {error}.")
+                return None
+        return self._device_ring
+
+    @contextlib.contextmanager
+    def _open_device_ring(self, targets: Targets, votes: Votes, on_device: DeviceRing) -> Iterator[RingSender]:
+        self._ring = self._ring or Ring()
+        with contextlib.closing(DeviceSender(self._ring, on_device, votes.quorum.patience)) as sender:
+            sender.accept(votes.request(targets, DeviceRingSource(address=sender.address)))
+            if not sender.on_device:
+                warn_once(f"{_THROUGH_THE_HOST}: a server's rank cannot read {on_device.device}. Its log says why.")
+                self._device_ring = None
+            yield sender
+
+
+def _device_of_first(items: Iterable[Outgoing | Patch]) -> tuple[torch.device | None, Iterator[Outgoing | Patch]]:
+    """Where the trainer's tensors are, and all the items still. The first is not kept alive, since it may be large."""
+    rest = iter(items)
+    first = list(itertools.islice(rest, 1))
+    device = first[0].tensor.device if first and isinstance(first[0], Outgoing) else None
+    return device, itertools.chain((first.pop() for _ in range(len(first))), rest)
 
 
 def whole(tensors: NamedTensors, manifest: Manifest | None = None) -> Iterator[Outgoing]:

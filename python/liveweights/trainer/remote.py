@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import logging
 import select
 import socket
 import time
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from datetime import timedelta
@@ -16,14 +17,17 @@ import msgspec
 import torch
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
+from liveweights.core import cuda
 from liveweights.errors import Kind, LiveWeightsError, ServerUnavailable
-from liveweights.protocol import MAX_SECONDS, Done, Join, Relay, RingSource, StreamSource
+from liveweights.protocol import MAX_SECONDS, Done, Gpu, Join, Relay, RingSource, StreamSource
 from liveweights.trainer.client import Server, Targets, on_each
 from liveweights.trainer.decision import STREAM_SECONDS, Votes
 from liveweights.transport import broadcast, ring, tcp
 from liveweights.transport.frames import Header
-from liveweights.transport.groups import Group, GroupBroken, form_own
+from liveweights.transport.groups import Group, GroupBroken, form_group
 from liveweights.transport.threads import spawn
+
+logger = logging.getLogger(__name__)
 
 _POLL_MILLISECONDS = 20
 _LEAVE_SECONDS = 5.0
@@ -184,7 +188,7 @@ class Broadcast:
 
 def _form_group(targets: Targets, votes: Votes) -> Group | None:
     """If the group does not form, each server gets the reason as its vote."""
-    patience = votes.quorum.patience
+    patience, is_nccl = votes.quorum.patience, uses_nccl(targets)
     listener = tcp.listen_for(next(iter(targets)).host)
     address, port = listener.getsockname()[:2]
     join = Join(
@@ -193,7 +197,8 @@ def _form_group(targets: Targets, votes: Votes) -> Group | None:
         port=port,
         rank_offset=1,
         world_size=1 + sum(status.ranks for status in targets.values()),
-        backend="nccl" if uses_nccl(targets) else "gloo",
+        backend="nccl" if is_nccl else "gloo",
+        connect=is_nccl and all(status.revision >= 3 for status in targets.values()),
         timeout=None if len(votes.quorum.servers) == 1 else min(2 * patience, MAX_SECONDS),
     )
     timeout = timedelta(seconds=patience)
@@ -205,11 +210,11 @@ def _form_group(targets: Targets, votes: Votes) -> Group | None:
     for server, status in targets.items():
         joining[server] = spawn(server.call, "/join_weight_group", join, Done)
         join = msgspec.structs.replace(join, rank_offset=join.rank_offset + status.ranks)
-    device = torch.cuda.current_device() if join.backend == "nccl" else -1
+    device = torch.cuda.current_device() if is_nccl else -1
 
     def form() -> Group:
         with torch.cuda.device(device):  # A new thread would start on device 0.
-            return form_own(join, PrefixStore(join.group, store), 0, patience)
+            return form_group(join, PrefixStore(join.group, store), 0, patience)
 
     forming = spawn(form)
     steps: list[Future[Any]] = [forming, *joining.values()]
@@ -226,4 +231,27 @@ def _form_group(targets: Targets, votes: Votes) -> Group | None:
 
 
 def uses_nccl(targets: Targets) -> bool:
-    return all(status.device == "cuda" for status in targets.values()) and torch.cuda.is_available()
+    """Whether this process, on its current device, and the servers' ranks can be one NCCL group."""
+    if not (all(status.device == "cuda" for status in targets.values()) and torch.cuda.is_available()):
+        return False
+    own = cuda.describe(torch.device("cuda", torch.cuda.current_device()))
+    if obstacle := nccl_obstacle([*own, *(gpu for status in targets.values() for gpu in status.gpus)]):
+        warn_once(f"Weights pass through host memory, and not over NCCL: {obstacle}")
+    return obstacle is None
+
+
+def nccl_obstacle(members: list[Gpu]) -> str | None:
+    """Why NCCL would fail between these processes, if it would."""
+    if shared := [gpu for gpu, count in Counter(member.uuid for member in members).items() if count > 1]:
+        return f"GPU {shared[0]} is used by more than one of the trainer and the servers' ranks."
+    if len({(member.node, member.nccl_cumem) for member in members}) > len({member.node for member in members}):
+        return (
+            "NCCL_CUMEM_ENABLE differs between processes on one node. SGLang makes it 0 unless it is set, and NCCL 1. "
+            "Start the trainer and the servers with the same value."
+        )
+    return None
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logger.warning(message)

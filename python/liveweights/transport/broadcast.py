@@ -75,7 +75,7 @@ def _frames(group: Group, timeout: float, cancelled: Callable[[], bool]) -> Iter
     previous, count = None, 0
     while True:
         with _collective():
-            group.wait(group.broadcast(lengths), timeout, cancelled)
+            group.wait(group.broadcast(lengths, cancelled), timeout, cancelled)
             nbytes, header_bytes = lengths.tolist()
             frame = _buffer(group, count)[: nbytes + header_bytes]
             if len(frame) != nbytes + header_bytes:
@@ -119,7 +119,7 @@ def receive_bucket(
         sizes = [spec.nbytes for spec in specs]
         memory = _allocate(sum(sizes), group.device)
         parts = memory.split(sizes) if sizes else ()
-        for work in [group.broadcast(part) for part in ([memory] if load_format and sizes else parts)]:
+        for work in [group.broadcast(part, cancelled) for part in ([memory] if load_format and sizes else parts)]:
             group.wait(work, timeout, cancelled)
     if len(names) != len(specs):
         raise UpdateRefused(lengths)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import socket
 import threading
 import time
@@ -21,6 +22,8 @@ from liveweights.transport.threads import never, within
 ABORT_SECONDS = 5.0
 """How long a receiver waits for one broadcast of an aborted update, if its sender is alive."""
 _PROBE_SECONDS = 1.0
+_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
+_ENVIRONMENT = threading.Lock()
 
 
 @dataclass(kw_only=True)
@@ -36,13 +39,29 @@ class Group:
     """Shuts down the backend that it is given."""
     buffers: list[torch.Tensor] = field(default_factory=list)
     """Kept between updates, since fresh pages cost more than the transfer."""
+    connect_within: float | None = None
+    """Set until NCCL has connected. It does that inside the first collective's call, with no deadline of its own."""
 
-    def broadcast(self, tensor: torch.Tensor) -> dist.Work:
-        if self.backend is None:
+    def broadcast(self, tensor: torch.Tensor, cancelled: Callable[[], bool] = never) -> dist.Work:
+        if (backend := self.backend) is None:
             raise RuntimeError("the group is closed")
         options = dist.BroadcastOptions()
         options.rootRank = 0
-        return self.backend.broadcast([tensor], options)  # type: ignore[no-any-return]
+        if self.connect_within is None:
+            return backend.broadcast([tensor], options)  # type: ignore[no-any-return]
+        stream = torch.cuda.current_stream(self.device) if tensor.is_cuda else None
+
+        def connect() -> dist.Work:
+            if stream is not None:
+                torch.cuda.set_stream(stream)  # So that the collective follows the caller's writes.
+            return backend.broadcast([tensor], options)  # type: ignore[no-any-return]
+
+        try:
+            work = within(self.connect_within, connect, cancelled)
+        except Conflict:
+            raise GroupBroken("The update was aborted while its group was connecting.") from None
+        self.connect_within = None
+        return work
 
     def wait(self, work: dist.Work, timeout: float, cancelled: Callable[[], bool] = never) -> None:
         """Once `cancelled`, a sender that is alive still gets a few seconds, so that its group stays usable."""
@@ -53,7 +72,6 @@ class Group:
                 gives_up = min(gives_up, time.monotonic() + ABORT_SECONDS)
                 if is_frozen or time.monotonic() >= gives_up:
                     raise GroupBroken("The update was aborted, and its sender is silent.")
-        # Given a timeout, NCCL too blocks this thread and raises, where its watchdog would end the process.
         work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.001)))
 
     def close(self) -> None:
@@ -93,7 +111,10 @@ def form_own(join: Join, store: Store, rank: int, timeout: float) -> Group:
     timeout = min(timeout, join.timeout or timeout)
     backend: Any
     if join.backend == "nccl":
-        backend = dist.ProcessGroupNCCL(store, rank, join.world_size)  # type: ignore[call-arg]
+        # A broadcast holds its stream while it waits. Torch's ordinary pool also gives SGLang its streams.
+        nccl = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        nccl._timeout = timedelta(seconds=timeout)
+        backend = dist.ProcessGroupNCCL(store, rank, join.world_size, nccl)
         device = torch.device("cuda", torch.cuda.current_device())
     else:
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
@@ -103,6 +124,35 @@ def form_own(join: Join, store: Store, rank: int, timeout: float) -> Group:
         backend = dist.ProcessGroupGloo(store, rank, join.world_size, options)
         device = torch.device("cpu")
     return Group(name=join.group, backend=backend, store=store, device=device, release=lambda backend: backend.abort())
+
+
+def form_group(join: Join, store: Store, rank: int, timeout: float, form: Form = form_own) -> Group:
+    """A group on which a peer's death or silence raises an error in the thread that waits, and nothing else."""
+    with _without_watchdog() if join.backend == "nccl" else contextlib.nullcontext():
+        group = form(join, store, rank, timeout)
+    if join.backend == "nccl":
+        group.connect_within = timeout
+    if join.connect:
+        try:
+            group.wait(group.broadcast(torch.zeros(1, dtype=torch.uint8, device=group.device)), timeout)
+        except BaseException:
+            group.close()
+            raise
+    return group
+
+
+@contextlib.contextmanager
+def _without_watchdog() -> Iterator[None]:
+    """Torch's watchdog ends the process when a collective fails. A group made under this variable has none."""
+    with _ENVIRONMENT:
+        before, os.environ[_BLOCKING_WAIT] = os.environ.get(_BLOCKING_WAIT), "1"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[_BLOCKING_WAIT]
+            else:
+                os.environ[_BLOCKING_WAIT] = before
 
 
 def address_toward(host: str) -> str:
@@ -164,7 +214,7 @@ class Groups:
             # The store's own timeout does not cover a listener that says nothing.
             limit = timedelta(seconds=self.timeout)
             store = within(self.timeout, lambda: TCPStore(join.address, join.port, join.world_size, False, limit))
-            return form(join, PrefixStore(join.group, store), rank, self.timeout)
+            return form_group(join, PrefixStore(join.group, store), rank, self.timeout, form)
         except (OSError, RuntimeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             message = f"Group {join.group!r} did not form with {join.address}:{join.port} in {self.timeout:g} seconds"
