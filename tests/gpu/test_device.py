@@ -1,16 +1,18 @@
 """The CUDA path, with no SGLang. Each test also runs on the CPU, which proves its logic and nothing about a GPU."""
 
+import contextlib
 import ctypes
 import itertools
 import pickle
 from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.multiprocessing
 
 from liveweights import ops
-from liveweights.core.digest import Job, scan, scan_with_torch
+from liveweights.core.digest import Job, scan
 from liveweights.core.tensors import Feed, Piece, as_bytes
 from liveweights.errors import UpdateRefused
 from liveweights.transport import tensor
@@ -18,12 +20,19 @@ from liveweights.worker import loading
 from liveweights.worker.model import all_storages
 from tests import toy
 from tests.core.test_digest import FLOATS, random_bits, stage_cut
+from tests.gpu.places import DEVICE, GPU, GPU_OR_INTERPRETER, INTERPRETED, interpreting, stall
+from tests.trainer.tools import stepped
 from tests.worker.test_staging import Requantized, changed, patches
 from tests.worker.world import Given, World, digest_of_checkpoint, pieces
 
 A, B, C = (toy.weights(seed) for seed in range(3))
-GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")]
 CUDA = "cuda:0"
+
+
+@pytest.fixture(autouse=True)
+def kernels(request):
+    with interpreting() if "device" in request.fixturenames else contextlib.nullcontext():
+        yield
 
 
 def places(names, *cases):
@@ -53,7 +62,7 @@ def capture(world):
         spans = [(storage.data_ptr(), storage.nbytes()) for storage in storages]
         return lambda keep=storages: b"".join(ctypes.string_at(*span) for span in spans)
     graph, views = torch.cuda.CUDAGraph(), [as_bytes(storage) for storage in storages]
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         output = torch.cat(views)
 
     def replay():
@@ -63,17 +72,10 @@ def capture(world):
     return replay
 
 
-def cold(checkpoint, **options):
-    """What `capture` reads from a model on the CPU with these weights."""
-    world = World(**options)
-    world.update(checkpoint)
-    return capture(world)()
-
-
-def stall(device):
-    """Queue a long wait on the current stream, so that whoever fails to wait for that stream reads old bytes."""
-    if device != "cpu":
-        torch.cuda._sleep(200_000_000)
+def cold(checkpoint, size=1, **options):
+    """What `capture` reads from a model on the CPU that has started on these weights."""
+    models = [toy.started(checkpoint, rank=rank, size=size, **options) for rank in range(size)]
+    return capture(SimpleNamespace(models=models))()
 
 
 @ROUTES
@@ -81,7 +83,7 @@ def test_a_captured_graph_sees_the_commit_and_the_rollback(device, shadow, sende
     world = World(2, device=device, shadow=where(shadow), swaps=False)
     replay = capture(world)
     world.begin()
-    world.stage(pieces(on(sender, B), 1000))
+    world.stage(pieces(on(sender, B), 5000 if INTERPRETED else 1000))
     assert replay() == cold(A, size=2)
     world.commit()
     assert replay() == cold(B, size=2)
@@ -91,6 +93,22 @@ def test_a_captured_graph_sees_the_commit_and_the_rollback(device, shadow, sende
     assert world.status.digest == world.read()
     world.rollback()
     assert replay() == cold(B, size=2)
+
+
+@places("device, sender", [CUDA, CUDA], [CUDA, "cpu"])
+def test_a_sparse_step_waits_in_the_journal_and_keeps_its_rollback_over_a_refusal(device, sender):
+    world, step = World(device=device, shadow="journal", swaps=False), stepped(A, 0)
+    replay, before = capture(world), cold(A)
+    world.begin()
+    world.stage(pieces({name: values.float() for name, values in on(sender, step).items()}))
+    assert replay() == before
+    size = world.commit().journal
+    assert (size.words, size.spilled_bytes) == (sum(int((step[name] != A[name]).sum()) for name in A), 0)
+    assert replay() == cold(step)
+    with pytest.raises(UpdateRefused, match="holds NaN"):
+        world.update(on(sender, changed(stepped(step, 1), toy.NORM, float("nan"))))
+    world.rollback()
+    assert replay() == before
 
 
 @DEVICES
@@ -197,12 +215,14 @@ def test_a_trainers_memory_is_read_through_handles_and_may_change_once_staged(de
         process.join()
 
 
-@places("held_on, sent_from", [CUDA, CUDA], [CUDA, "cpu"], ["cpu", CUDA])
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_the_digest_and_the_finite_check_are_the_cpus(held_on, sent_from, dtype):
-    run = scan if CUDA in (held_on, sent_from) else lambda jobs: scan_with_torch(jobs, torch.device("cpu"))
-    rectangles, cut = [((0, 9), (0, 1001)), ((0, 9), (1001, 2051)), ((9, 20), (0, 2051))], [(0, 5003), (5003, 41020)]
-    bits = random_bits((20, 2051), dtype, 0)
-    assert stage_cut(run, bits, rectangles, cut, held_on, sent_from) == stage_cut(scan, bits, rectangles, cut)
-    values = torch.ones(10, 9).fill_diagonal_(float("nan")).to(dtype).to(held_on)
+@pytest.mark.parametrize("dtype", [pytest.param(dtype, marks=GPU_OR_INTERPRETER) for dtype in FLOATS], ids=str)
+def test_the_digest_and_the_finite_check_are_the_cpus(dtype):
+    def run(jobs):
+        with interpreting():
+            return scan(jobs)
+
+    rectangles, cut = [((0, 2), (0, 101)), ((0, 2), (101, 251)), ((2, 5), (0, 251))], [(0, 303), (303, 1255)]
+    bits = random_bits((5, 251), dtype, 0)
+    assert stage_cut(run, bits, rectangles, cut, DEVICE, DEVICE) == stage_cut(scan, bits, rectangles, cut)
+    values = torch.ones(10, 9).fill_diagonal_(float("nan")).to(dtype).to(DEVICE)
     assert [each.finite for each in run([Job.reading(Piece.whole("w", row)) for row in values])] == [False] * 9 + [True]
