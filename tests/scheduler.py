@@ -16,11 +16,13 @@ import torch.distributed as dist
 from liveweights.core.tensors import as_bytes
 from liveweights.protocol import KV_CACHE, WEIGHTS, Join
 from liveweights.transport.groups import Groups, form_own
+from liveweights.worker.lora import Adapters
 from liveweights.worker.manager import WeightManager
 from liveweights.worker.model import all_storages
 from liveweights.worker.sources import Sources
 from liveweights.worker.startup import LoadedModel, start_rank
 from liveweights.worker.tasks import Tasks
+from tests import toy_lora
 
 STEP_SECONDS = 0.002
 
@@ -28,6 +30,7 @@ STEP_SECONDS = 0.002
 @dataclass
 class Request:
     count: int
+    adapter: str | None = None
     tokens: list = field(default_factory=list)
     versions: list = field(default_factory=list)
     done: Future = field(default_factory=Future)
@@ -65,8 +68,14 @@ class Scheduler(threading.Thread):
         super().__init__(daemon=True)
         self.model, self.version, self.paused, self.running = loaded.model, loaded.version, False, []
         self.others, self.built = [], Future()
+        self.pool, self.adapter_versions = toy_lora.Pool(), {}
         self._inbox, self._build = queue.SimpleQueue(), (loaded, group, settings, replica, replicas)
         self.start()
+
+    def enable_lora(self):
+        """Before the first call."""
+        rank, tasks = self.manager.rank, self.manager.tasks
+        rank.adapters = Adapters(self.pool, rank.record("target").survey.manifest, 0 if tasks.rank else tasks.size)
 
     def tell(self, function):
         """Have this rank run a function between two steps, or with None have all ranks end."""
@@ -133,8 +142,8 @@ class Scheduler(threading.Thread):
         token = sum(self.manager.tasks.gather(self.model.forward()))
         time.sleep(STEP_SECONDS)
         for request in list(self.running):
-            request.tokens.append(token)
-            request.versions.append(self.version)
+            request.tokens.append(token + self.pool.token(request.adapter))
+            request.versions.append(self.adapter_versions.get(request.adapter) or self.version)
             if len(request.tokens) >= request.count:
                 self.running.remove(request)
                 request.done.set_result("length")
@@ -147,7 +156,15 @@ class Scheduler(threading.Thread):
         """There is no KV to drop."""
 
     def switched(self, role, commit):
-        self.version = commit.version or self.version
+        if commit.adapter:
+            self.adapter_versions[commit.adapter] = commit.version
+        else:
+            self.version = commit.version or self.version
+
+    def evict_adapter(self, name):
+        for request in [request for request in self.running if request.adapter == name]:
+            self.running.remove(request)
+            request.done.set_result("abort")
 
     def relabel(self, version):
         self.version = version
@@ -193,6 +210,9 @@ class Link:
     def abort_all(self):
         for scheduler in self.schedulers:
             scheduler.tell(scheduler.abort_all)
+
+    def abort_unsent(self, adapter):
+        """A request is sent as soon as it is admitted."""
 
     def switched(self, version, origin):
         self.origin = origin or self.origin

@@ -23,7 +23,7 @@ import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
-from liveweights.control import stock, web
+from liveweights.control import arrivals, stock, web
 from liveweights.control.gate import NotServing
 from liveweights.control.service import Service
 from liveweights.settings import Settings
@@ -66,16 +66,18 @@ class _Client:
         options = {"timeout": timeout, "headers": {"User-Agent": client}, "trust_env": False, "verify": False}
         return httpx.post(f"{self.url}{path}", json=body or {}, **options)
 
-    def generate(self, tokens=1):
-        return self.post("/generate", {"input_ids": [1], "sampling_params": {"max_new_tokens": tokens}})
+    def generate(self, tokens=1, adapter=None):
+        sampling = {"max_new_tokens": tokens}
+        return self.post("/generate", {"input_ids": [1], "sampling_params": sampling, "lora_path": adapter})
 
     def send(self, tensors, **fields):
         """A stock bucket, with the same payload for each TP rank."""
         payloads = [base64.b64encode(pickle.dumps(list(tensors.items()))).decode()] * self.tp
         return self.post("/update_weights_from_tensor", {"serialized_named_tensors": payloads, **fields})
 
-    def token(self):
-        return self.generate().raise_for_status().json()["output_ids"][0]
+    def token(self, adapter=None):
+        """That of an adapter is the base's plus `toy_lora.token`."""
+        return self.generate(adapter=adapter).raise_for_status().json()["output_ids"][0]
 
     def status(self):
         return self.post("/weight_status").raise_for_status().json()
@@ -90,13 +92,15 @@ class _Client:
 class StandIn(_Client):
     """`node` is the host that it claims to be on, `kind` is the toy's, and `settings` are fields of `Settings`."""
 
-    def __init__(self, *, hidden=64, kind="plain", replicas=1, tp=1, node=None, port=0, **settings):
+    def __init__(self, *, hidden=64, kind="plain", replicas=1, tp=1, node=None, port=0, lora=False, **settings):
         settings, checkpoint = Settings(**{"timeout": 30.0, **settings}), toy.weights(0, hidden)
         self.tp, self.ranks = tp, []
         for replica in range(replicas):
             models = [toy.started(checkpoint, kind=kind, rank=rank, size=tp) for rank in range(tp)]
             manifests = [toy.manifest(hidden, settings.strict)] * tp
             self.ranks += scheduler.start_replica(models, manifests, settings, "default", replica, replicas)
+        for rank in self.ranks if lora else ():
+            rank.enable_lora()
         self.schedulers = self.ranks[::tp]
         self.link = scheduler.Link(self.schedulers)
         self.service = Service(self.link, settings)
@@ -163,8 +167,12 @@ class StandIn(_Client):
     async def _generate(self, http: Request):
         body, replica = await http.json(), next(self._turns)
         request = scheduler.Request(body.get("sampling_params", {}).get("max_new_tokens") or 1)
+        request.adapter = body.get("lora_path")
+        arrivals.current.set(arrivals.Arrival(rids=frozenset(), adapters=frozenset([request.adapter])))
         try:
             async with self.service.replicas.gate.reader_lock:
+                if request.adapter and request.adapter not in self.service.adapters.paths:
+                    return JSONResponse({"error": {"message": "The adapter is not loaded."}}, 400)
                 replica.tell(lambda: replica.running.append(request))
                 reason = await asyncio.shield(asyncio.wrap_future(request.done))
         except NotServing as error:
@@ -174,7 +182,7 @@ class StandIn(_Client):
             spans.append({"version": version, "start": start, "end": (start := start + len(list(run)))})
         meta = {
             "finish_reason": {"type": reason},
-            "weight_version": replica.version,
+            "weight_version": replica.adapter_versions.get(request.adapter) or replica.version,
             "weight_versions": spans,
             "prompt_tokens": len(body.get("input_ids", ())),
             "completion_tokens": len(request.tokens),

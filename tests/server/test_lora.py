@@ -17,8 +17,8 @@ from tests.waiting import until
 
 A = "base_model.model.model.layers.1.self_attn.v_proj.lora_A.weight"
 B = A.replace("lora_A", "lora_B")
-LONG = 4000
-"""Tokens of a request that is still running when a test ends it."""
+LONG = 2000
+"""Tokens of a request that is still running when a test ends it. Three fit in the KV cache."""
 slow = pytest.mark.slow
 everywhere = pytest.mark.parametrize(
     "lora", ["overlap", pytest.param("tp2", marks=slow), pytest.param("dp2", marks=slow)], indirect=True
