@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from liveweights.core import cuda
 from liveweights.errors import Kind, LiveWeightsError, UpdateRefused, root_cause
 
 logger = logging.getLogger(__name__)
@@ -147,7 +148,7 @@ class Tasks:
         if self.device.type != "cpu":
             module = torch.get_device_module(self.device)
             module.set_device(self.device)
-            module.set_stream(module.Stream())
+            module.set_stream(cuda.new_stream(self.device))
 
     def _synchronize(self) -> None:
         if self.device.type != "cpu":
