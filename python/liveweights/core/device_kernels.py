@@ -5,8 +5,8 @@ addresses and lengths are multiples of 16, and else one word that is read a byte
 `UNITS * STEPS` units of one row, so one launch covers a table of tensors of any sizes.
 """
 
-import triton
-import triton.language as tl
+import triton  # type: ignore[import-untyped]
+import triton.language as tl  # type: ignore[import-untyped]
 
 from liveweights.core import kernels
 
@@ -22,7 +22,15 @@ PAGE = tl.constexpr(kernels.PAGE)
 
 
 @triton.jit(do_not_specialize=["count"])
-def walk(table, count, coefficients, found, counts, entries, MODE: tl.constexpr):
+def walk(
+    table: tl.tensor,
+    count: tl.tensor,
+    coefficients: tl.tensor,
+    found: tl.tensor,
+    counts: tl.tensor,
+    entries: tl.tensor,
+    MODE: tl.constexpr,
+) -> None:
     """Do one of four things for each of the table's `count` rows.
 
     SCAN copies and hashes, and COUNT hashes and compares. Both add a row's digest to `found[row, 0]`, and mark NaN and
@@ -38,7 +46,7 @@ def walk(table, count, coefficients, found, counts, entries, MODE: tl.constexpr)
 
 
 @triton.jit(do_not_specialize=["count"])
-def exchange(chunks, count):
+def exchange(chunks: tl.tensor, count: tl.tensor) -> None:
     """Swap each entry's word with the one at its address. A chunk is an address, a length and a first program."""
     chunk = chunks + 3 * _row_of_program(chunks + 2, count, 3)
     places = (tl.program_id(0) - tl.load(chunk + 2)) * (UNITS * STEPS) + tl.arange(0, UNITS * STEPS)
@@ -52,7 +60,7 @@ def exchange(chunks, count):
 
 
 @triton.jit
-def _row_of_program(firsts, count, PITCH: tl.constexpr):
+def _row_of_program(firsts: tl.tensor, count: tl.tensor, PITCH: tl.constexpr) -> tl.tensor:
     """The last row whose first program is not after this one, by bisection. So rows without programs are passed."""
     low = tl.zeros((), tl.int64)
     high = low + count
@@ -65,7 +73,15 @@ def _row_of_program(firsts, count, PITCH: tl.constexpr):
 
 
 @triton.jit
-def _walk_units(row, coefficients, results, counts, entries, MODE: tl.constexpr, WORDS: tl.constexpr):
+def _walk_units(
+    row: tl.tensor,
+    coefficients: tl.tensor,
+    results: tl.tensor,
+    counts: tl.tensor,
+    entries: tl.tensor,
+    MODE: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
     length = tl.load(row + RUN)
     per_run = (length + 2 * WORDS - 1) // (2 * WORDS)
     first = (tl.program_id(0) - tl.load(row + FIRST_PROGRAM)) * (UNITS * STEPS)
@@ -119,18 +135,18 @@ def _walk_units(row, coefficients, results, counts, entries, MODE: tl.constexpr,
 
 
 @triton.jit
-def _wide(addresses, TYPE: tl.constexpr):
+def _wide(addresses: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """Pointers to eight elements from each address, which the compiler may then move 16 bytes at a time."""
     return tl.multiple_of(addresses.to(tl.pointer_type(TYPE)), 16)[:, None] + tl.arange(0, WIDE_WORDS)[None, :]
 
 
 @triton.jit
-def _byte(addresses, mask):
+def _byte(addresses: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(addresses.to(tl.pointer_type(tl.uint8)), mask, other=0).to(tl.uint32)
 
 
 @triton.jit
-def _load(addresses, left, WORDS: tl.constexpr):
+def _load(addresses: tl.tensor, left: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
     """Each unit's words, as uint32. Past the `left` bytes that its run has from there on, they are zero."""
     if WORDS == 1:
         words = (_byte(addresses, left > 0) | (_byte(addresses + 1, left > 1) << 8))[:, None]
@@ -140,7 +156,7 @@ def _load(addresses, left, WORDS: tl.constexpr):
 
 
 @triton.jit
-def _load_rounded(addresses, left, WORDS: tl.constexpr):
+def _load_rounded(addresses: tl.tensor, left: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
     """As `_load`, from float32 to bfloat16. In integers, so that every NaN becomes the one that the CPU makes."""
     if WORDS == 1:
         bits = _load(addresses, 2 * left, 1) | (_load(addresses + 2, 2 * left, 1) << 16)
@@ -151,7 +167,7 @@ def _load_rounded(addresses, left, WORDS: tl.constexpr):
 
 
 @triton.jit
-def _store(addresses, words, left, WORDS: tl.constexpr):
+def _store(addresses: tl.tensor, words: tl.tensor, left: tl.tensor, WORDS: tl.constexpr) -> None:
     if WORDS == 1:
         pointers = addresses.to(tl.pointer_type(tl.uint8))[:, None]
         tl.store(pointers, words.to(tl.uint8), (left > 0)[:, None])
@@ -161,7 +177,9 @@ def _store(addresses, words, left, WORDS: tl.constexpr):
 
 
 @triton.jit
-def _hash(words, places, seed, coefficients, WORDS: tl.constexpr):
+def _hash(
+    words: tl.tensor, places: tl.tensor, seed: tl.tensor, coefficients: tl.tensor, WORDS: tl.constexpr
+) -> tl.tensor:
     """Each unit's share of the digest, which is linear in the bytes. `coefficients` has one for each word of a page."""
     if WORDS == 1:
         word = tl.sum(words, 1)
@@ -178,13 +196,13 @@ def _hash(words, places, seed, coefficients, WORDS: tl.constexpr):
 
 
 @triton.jit
-def _hash_byte(byte, places, seed, coefficients):
+def _hash_byte(byte: tl.tensor, places: tl.tensor, seed: tl.tensor, coefficients: tl.tensor) -> tl.tensor:
     factors = tl.load(coefficients + ((places & (PAGE - 1)) >> 1)).to(tl.uint32).to(tl.uint64)
     return (byte.to(tl.uint64) << ((places & 3) * 8).to(tl.uint64)) * factors * _page_key(seed, places)
 
 
 @triton.jit
-def _page_key(seed, places):
+def _page_key(seed: tl.tensor, places: tl.tensor) -> tl.tensor:
     """`kernels.page_key`, of the page that holds each place."""
     key = seed.to(tl.uint64) + (places.to(tl.uint64) // PAGE + 1) * 0x9E3779B97F4A7C15
     key = (key ^ (key >> 30)) * 0xBF58476D1CE4E5B9
@@ -193,7 +211,7 @@ def _page_key(seed, places):
 
 
 @triton.jit
-def _not_finite(words, places, row, WORDS: tl.constexpr):
+def _not_finite(words: tl.tensor, places: tl.tensor, row: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
     """Not zero for a unit with NaN or infinity. No exponent spans two words, so each takes its part of the masks."""
     shift = (places[:, None] & 6) * 8 if WORDS == 1 else (tl.arange(0, WORDS)[None, :] & 3) * 16
     carried = (words & _part(row + EXPONENT, shift)) + _part(row + CARRY, shift)
@@ -205,5 +223,5 @@ def _not_finite(words, places, row, WORDS: tl.constexpr):
 
 
 @triton.jit
-def _part(mask, shift):
+def _part(mask: tl.tensor, shift: tl.tensor) -> tl.tensor:
     return ((tl.load(mask) >> shift) & 0xFFFF).to(tl.uint32)
