@@ -1,4 +1,4 @@
-# Every target installs what it needs into .venv first.
+# Every target but gpu-check installs what it needs into .venv first.
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/python -m pip
 # The release that the tests and benchmarks run on. `make versions` installs the others beside it.
@@ -7,7 +7,7 @@ SGLANG := sglang==0.5.23
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH):$(CURDIR)/.venv/tools/bin
 
-.PHONY: demo test test-all versions lint benchmark compat example soak install
+.PHONY: demo test test-all versions lint benchmark gpu-check compat example soak install
 
 demo: .venv/server.done
 	liveweights demo
@@ -31,6 +31,11 @@ lint: .venv/dev.done
 
 benchmark: .venv/dev.done
 	python -m benchmark $(ARGS)
+
+# It runs on the machine's own torch and Triton, or on .venv's once that exists.
+PYTHON ?= python3
+gpu-check:
+	$(PYTHON) -m benchmark.gpu_check $(ARGS)
 
 compat: .venv/dev.done
 	python 3rdparty/run.py $(ARGS)
