@@ -70,9 +70,9 @@ def spans(answer):
 class LoraServer(Server):
     """In float32, with a pool for rank 8."""
 
-    def __init__(self, start, *flags, modules=LINEAR, env=None):
+    def __init__(self, start, *flags, modules=LINEAR, **options):
         lora = ["--enable-lora", "--max-lora-rank=8", "--lora-target-modules", *modules]
-        super().__init__(start, "--dtype=float32", *lora, *flags, env=env)
+        super().__init__(start, "--dtype=float32", *lora, *flags, **options)
 
     def try_swap(self, name, path, label="refused", **options):
         source = {"type": "disk", "path": path}

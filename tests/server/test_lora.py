@@ -6,12 +6,13 @@ import hashlib
 import os
 import pickle
 import threading
+import time
 
 import pytest
 import torch
 
 from liveweights.core.digest import tensor_digest, total
-from tests.server.harness import MSGPACK, OVERLAP, PROMPT, logprobs
+from tests.server.harness import MSGPACK, NORM, OVERLAP, PROMPT, logprobs
 from tests.server.lora import ATTENTION, LINEAR, TOLERANCE, Adapter, LoraServer, error, spans
 from tests.waiting import until
 
@@ -19,6 +20,7 @@ A = "base_model.model.model.layers.1.self_attn.v_proj.lora_A.weight"
 B = A.replace("lora_A", "lora_B")
 LONG = 2000
 """Tokens of a request that is still running when a test ends it. Three fit in the KV cache."""
+OVERLAP_FLAGS = ("--chunked-prefill-size=32", "--custom-weight-loader=slots.spoil")
 slow = pytest.mark.slow
 everywhere = pytest.mark.parametrize(
     "lora", ["overlap", pytest.param("tp2", marks=slow), pytest.param("dp2", marks=slow)], indirect=True
@@ -43,7 +45,7 @@ def two(make_adapter):
 @pytest.fixture(scope="module")
 def lora_servers(a):
     recipes = {
-        "overlap": lambda: LoraServer(a, "--max-loras-per-batch=3", env=OVERLAP),
+        "overlap": lambda: LoraServer(a, "--max-loras-per-batch=3", *OVERLAP_FLAGS, env=OVERLAP),
         "tp2": lambda: LoraServer(a, "--max-loras-per-batch=3", "--tp-size=2", env=MSGPACK),
         "dp2": lambda: LoraServer(a, "--max-loras-per-batch=3", "--dp-size=2"),
     }
@@ -270,6 +272,45 @@ def test_bad_adapters_are_refused_by_name_on_our_routes_and_stocks(lora, one, ma
     assert list(lora.status()["adapters"]) == ["policy"]
     assert digests(lora, "policy") == expected_digests(one)
     lora.assert_adapter("policy", one)
+
+
+def test_digests_show_a_slot_that_was_written_to(lora, one):
+    lora.swap("policy", one)
+    lora.assert_adapter("policy", one)
+    lora.send_tensors({NORM: lora.start.tensors[NORM]}, load_format="slots.spoil").raise_for_status()
+    differing = [name for name, digest in digests(lora, "policy").items() if digest is None]
+    assert differing == ["base_model.model.model.layers.1.self_attn.o_proj.lora_B.weight"]
+    lora.swap("policy", one)
+    assert digests(lora, "policy") == expected_digests(one)
+
+
+def test_an_abort_spares_the_rest_of_a_batch_and_requests_with_a_longer_id(lora, one, two):
+    lora.swap("policy", one)
+    body = {"input_ids": [PROMPT] * 2, "lora_path": ["policy", None], "rid": ["r1", "r10"]}
+    lengths = [{"max_new_tokens": tokens, "ignore_eos": True} for tokens in (LONG, 60)]
+    for is_behind_a_pause in (False, True):
+        if is_behind_a_pause:
+            lora.ok("/pause_generation", mode="in_place")
+        batch = lora.pool.submit(lora.ok, "/generate", **body, sampling_params=lengths)
+        if is_behind_a_pause:  # Nothing shows that a request waits there.
+            time.sleep(0.5)
+        else:
+            until(lambda: lora.http.get("/get_load").json()[0]["num_reqs"] == 2)
+        lora.swap("policy", two, in_flight="abort")
+        lora.ok("/continue_generation")
+        assert list(map(finish, batch.result(60))) == ["abort", "length"]
+
+
+@pytest.mark.parametrize("policy", ["keep", "retract"])
+def test_a_prompt_that_a_swap_meets_half_way_is_computed_by_one_version(lora, one, two, policy):
+    prompt = [3 + place % 290 for place in range(1200)]
+    lora.swap("policy", one)
+    voted = lora.swap("policy", two, in_flight=policy, commit=False)
+    asked = lora.pool.submit(lora.generate, 2, prompt, lora_path="policy")
+    until(lambda: asked.done() or lora.http.get("/get_load").json()[0]["num_tokens"] > 32)
+    lora.ok("/commit_weight_update", transaction=voted["transaction"])
+    answer = asked.result(60)
+    assert error({"one": one, "two": two}[spans(answer)[0]].model, logprobs(answer)[:1], prompt) < TOLERANCE
 
 
 def test_a_partial_update_keeps_the_other_tensors(lora, one, two, tmp_path):

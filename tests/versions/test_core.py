@@ -15,6 +15,7 @@ from liveweights.control.framework_routes import FRAMEWORK_ROUTES
 from liveweights.control.routes import ROUTES
 from tests.server import senders
 from tests.server.harness import NORM, OVERLAP, PROMPT, Q, Server, Version, logprobs
+from tests.server.lora import Adapter, LoraServer, spans
 from tests.server.stock import ENDLESS, SENDERS, accepted, checksum, connect, norm, refused
 from tests.versions.releases import search_path
 from tests.waiting import until
@@ -323,3 +324,26 @@ def test_metrics(server, accept, parse, b):
     families = {family.name: family for family in parse(text)}
     assert [sample.labels["version"] for sample in families["liveweights_version_info"].samples] == ["b"]
     assert any(name.startswith("sglang") for name in families)
+
+
+@row("LoRA adapters")
+def test_an_adapter_is_swapped_or_refused_with_the_reason(release, a, b, tmp_path):
+    one, two = (Adapter(tmp_path / label, a, seed) for seed, label in enumerate(("one", "two")))
+    with LoraServer(a, env={"PYTHONPATH": search_path(release)} | OVERLAP, key=KEY) as server:
+        server.ok("/load_lora_adapter", lora_name="stock", lora_path=two.path)
+        server.publish(b)
+        server.assert_adapter("stock", two, label="b", model=two.on(b))
+        server.ok("/unload_lora_adapter", lora_name="stock")
+        server.publish(a)
+        if release == "0.5.15.post1":
+            assert "cannot be swapped" in server.try_swap("policy", one.path).text
+            return
+        server.swap("policy", one)
+        (last, chunks), (base, _) = server.follow("policy", 2000), server.follow(None, 2000)
+        server.swap("policy", two, in_flight="retract")
+        until(lambda: spans(chunks[-1]) == ["one", "two"])
+        server.assert_adapter("policy", two)
+        assert None not in server.ok("/weight_digests", adapter="policy")["tensors"].values()
+        server.ok("/remove_adapter", adapter="policy", in_flight="abort")
+        assert last.result(60)["meta_info"]["finish_reason"]["type"] == "abort" and not base.done()
+        server.ok("/abort_request", abort_all=True)

@@ -84,7 +84,8 @@ class AdapterNames:
         await self._load(adapter, DiskSource(path=folder.weights), path, client)
 
     async def _load(self, adapter: ops.AdapterUpdate, source: ops.Source, path: str, client: str) -> None:
-        name = adapter.name
+        if not (name := adapter.name):
+            raise UpdateRefused("lora_name is empty.")
         await self._replicas.state()
         if name in self.paths:
             raise UpdateRefused(

@@ -1,5 +1,6 @@
 """PEFT's LoRA config and tensor names, as a trainer and a server both read them."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -11,6 +12,8 @@ from liveweights.errors import Kind, UpdateRefused
 
 CONFIG_FILE = "adapter_config.json"
 PREFIX = "base_model.model."
+_NAMES = 1 << 16
+"""How many parsed names are remembered. Every swap brings the same ones."""
 _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.[^.]+)?(?:\.weight)?")
 
 # SGLang reads none of these, and would serve something else than what was trained.
@@ -84,12 +87,14 @@ def factor_names(module: str) -> tuple[str, str]:
     return f"{PREFIX}{module}.lora_A.weight", f"{PREFIX}{module}.lora_B.weight"
 
 
+@functools.lru_cache(_NAMES)
 def parse_factor(name: str) -> tuple[str, str] | None:
     """The module, and "A" or "B". None for a tensor that is no LoRA factor."""
     found = _FACTOR.fullmatch(name.removeprefix(PREFIX))
     return (found[1], found[2]) if found and not name.endswith(".bias") else None
 
 
+@functools.lru_cache(_NAMES)
 def layer_of(module: str) -> int | None:
     found = re.search(r"(?:^|\.)layers\.(\d+)\.", module)
     return int(found[1]) if found else None

@@ -5,6 +5,7 @@ SGLang's own code fuses, shards and lays out each version, but into a spare slot
 """
 
 import copy
+import functools
 import re
 import threading
 from collections.abc import Iterator, Mapping
@@ -203,6 +204,7 @@ def _kind(module: str) -> str:
     return _EXPERT_KINDS.get(last) or str(get_normalized_target_modules([last]).pop())
 
 
+@functools.lru_cache(1 << 16)
 def _key(name: str) -> Key:
     module, factor = parse_factor(name) or (name, "")
     return layer_of(module), _kind(module) + "_moe" * (f".{_EXPERTS}." in module), factor

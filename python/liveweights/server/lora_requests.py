@@ -78,15 +78,17 @@ class AdapterRequests:
 
     def abort_queued(self, name: str) -> None:
         scheduler, id = self._scheduler, adapter_id(name)
-        for request in [each for each in scheduler.waiting_queue if each.lora_id == id]:
-            # SGLang aborts every request whose id begins with this one, and clients choose their ids.
-            others = [each for each in self._live(None) if each is not request and each.rid.startswith(request.rid)]
-            rids = [each.rid for each in others]
-            for each in others:
-                each.rid = ""
-            scheduler.abort_request(AbortReq(rid=request.rid))
-            for each, rid in zip(others, rids, strict=True):
-                each.rid = rid
+        rids = tuple(request.rid for request in scheduler.waiting_queue if request.lora_id == id)
+        # SGLang aborts every request whose id begins with the one that it is given, and clients choose their ids.
+        spared = {each: each.rid for each in self._live(None) if each.lora_id != id and each.rid.startswith(rids)}
+        for request in spared:
+            request.rid = ""
+        try:
+            for rid in rids:
+                scheduler.abort_request(AbortReq(rid=rid))
+        finally:
+            for request, rid in spared.items():
+                request.rid = rid
 
     def _one_running_batch(self) -> Any:
         """Do now what the next step would begin with: take the last result, and let the last prefill join the rest."""

@@ -69,6 +69,13 @@ async def send_batch(send: Callable[..., Awaitable[None]], tokenizer: Any, batch
     for each in aborted:
         for item in getattr(each.mm_inputs, "mm_items", None) or ():
             item.release_transport_proxies()
-        spans = compute_weight_version_spans([], tokenizer.config_value("weight_version"), 0)
+        spans = compute_weight_version_spans([], _label(tokenizer, each.lora_id), 0)
         # Not at once: this removes the request's state, which our caller has yet to look up.
         asyncio.get_running_loop().call_soon(tokenizer._handle_abort_req, AbortReq(rid=each.rid, weight_versions=spans))
+
+
+def _label(tokenizer: Any, lora_id: str | None) -> str:
+    """The adapter's, if it has one, and else the base's."""
+    state = tokenizer.liveweights.replicas.known if lora_id else None
+    own = (each.version for name, each in (state.adapters.items() if state else ()) if adapter_id(name) == lora_id)
+    return str(next(own, None) or tokenizer.config_value("weight_version"))

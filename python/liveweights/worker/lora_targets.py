@@ -42,10 +42,10 @@ class LoraTargets:
         # A vision tower numbers its layers too. The language model's lie beside the embedding.
         embedding = min((module for module in modules if module.endswith(_EMBEDDING)), key=len, default="")
         layers = f"{embedding.removesuffix(_EMBEDDING)}layers." if embedding else ""
-        self._language = [m for m in modules if m.startswith(layers) or m == embedding or m.endswith(_HEAD)]
-        self._towers = modules.keys() - self._language
+        self._language = dict.fromkeys(m for m in modules if m.startswith(layers) or m.endswith((embedding, _HEAD)))
         shapes = {module: self._shape(module) for module in self._language if pool.adapts(module)}
         self._shapes = {module: shape for module, shape in shapes.items() if shape}
+        self._others = modules.keys() - shapes.keys()
         self._by_place = {_place(module): shape for module, shape in self._shapes.items()}
         self._last: tuple[AdapterConfig, Manifest] | None = None
         self.limits = LoraLimits(
@@ -58,7 +58,7 @@ class LoraTargets:
         """All that an adapter with this config has to hold."""
         if (last := self._last) and last[0] == config:
             return last[1]
-        self.check_rank(config)
+        self._check_rank(config)
         # PEFT's "all-linear" leaves out routers and norms, which the checkpoint's names do not tell apart.
         is_listed = config.target_modules not in ("all", "all-linear")
         modules = [module for module in (self._language if is_listed else self._shapes) if config.targets(module)]
@@ -78,11 +78,10 @@ class LoraTargets:
 
     def of_tensors(self, config: AdapterConfig, sent: Mapping[str, Spec]) -> Manifest:
         """For stock's routes, where an adapter is whatever comes, under any prefix that SGLang can place."""
-        self.check_rank(config)
+        self._check_rank(config)
         factors = {name: parsed for name in sent if (parsed := parse_factor(name))}
         modules = dict.fromkeys(module for module, _ in factors.values())
-        is_other = {module: module in self._language and module not in self._shapes for module in modules}
-        self._require_adapted([module for module in modules if module in self._towers or is_other[module]])
+        self._require_adapted([module for module in modules if module in self._others])
         specs = {}
         for name, (module, factor) in factors.items():
             # The shapes of a module that the checkpoint does not have, such as a fused one, are SGLang's to check.
@@ -95,7 +94,7 @@ class LoraTargets:
             raise UpdateRefused("The adapter holds no LoRA tensors.", Kind.INCOMPLETE)
         return manifest
 
-    def check_rank(self, config: AdapterConfig) -> None:
+    def _check_rank(self, config: AdapterConfig) -> None:
         if config.r > self._pool.max_rank:
             message = f"r: the adapter's rank is {config.r}, above the server's --max-lora-rank {self._pool.max_rank}."
             raise UpdateRefused(message, Kind.ADAPTER)

@@ -18,7 +18,6 @@ from liveweights.protocol import KV_CACHE, Failure, Receipt, Role, State
 from liveweights.states import Framing, Staged, Writing
 from liveweights.transport.groups import form_own
 from liveweights.worker.collaborators import Generation, Runners
-from liveweights.worker.lora import AdapterTransaction
 from liveweights.worker.paused import PausedTransaction
 from liveweights.worker.plan import Share
 from liveweights.worker.rank import Rank
@@ -31,6 +30,7 @@ from liveweights.worker.transaction import Transaction
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_WRITING = (ops.Begin, ops.Stage, ops.Vote, ops.Commit, ops.Rollback, ops.Release)
 
 
 class _Helper(enum.Enum):
@@ -76,7 +76,7 @@ class WeightManager:
                     continue
                 op = ops.Discard(op.source)
             try:
-                if self._helper is _Helper.ABANDONED and isinstance(op, ops.Begin | ops.Rollback | ops.Release):
+                if self._helper is _Helper.ABANDONED and isinstance(op, _WRITING):
                     raise Conflict(
                         "An update that ran out of time still waits for its source, such as a disk.", Kind.BUSY
                     )
@@ -183,16 +183,13 @@ class WeightManager:
             self.rank.transaction.cancelled.set()
 
     async def _abort(self, op: ops.Abort, outcome: Outcome) -> None:
-        transaction = self.rank.transaction
-        if op.adapter and not (isinstance(transaction, AdapterTransaction) and transaction.name == op.adapter):
-            return
         if self._helper is _Helper.IDLE:
             was_written = True  # Weights that cannot be shown to be sound are not served.
             try:
-                was_written = await self._was_written_directly()
+                was_written = not op.adapter and await self._was_written_directly()
             finally:
                 self.writing = False
-                self.tasks.now(lambda: self.rank.abort(was_written))
+                self.tasks.now(lambda: self.rank.abort(was_written, op.adapter))
                 self.writing = self.rank.holds_generation
         else:  # A thread cannot be stopped, and this one may still write. `_on_helper` aborts once it has ended.
             self._helper = _Helper.ABANDONED

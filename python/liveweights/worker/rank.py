@@ -150,15 +150,19 @@ class Rank:
         transaction.close()
         self.transaction = None
 
-    def abort(self, was_written: bool = False) -> None:
-        """`was_written` says that serving memory has changed behind the transaction's back."""
-        transaction, self.transaction, self._suspended = self.transaction, self._suspended, None
-        if transaction is None:
+    def abort(self, was_written: bool = False, adapter: str | None = None) -> None:
+        """`was_written` says that serving memory has changed behind the transaction's back.
+
+        With an `adapter`, a transaction that is not that adapter's stays open.
+        """
+        while isinstance(opened := self.transaction, AdapterTransaction) and adapter in (None, opened.name):
+            self.transaction, self._suspended = self._suspended, None
+            opened.close()
+            opened.abort()
+        if adapter is not None or (transaction := self.transaction) is None:
             return
+        self.transaction = None
         transaction.close()
-        if isinstance(transaction, AdapterTransaction):
-            transaction.abort()
-            return
         try:
             transaction.staging.abort()
         finally:
