@@ -222,5 +222,7 @@ def _buffers(pool: Any) -> Iterator[tuple[Key, torch.Tensor]]:
     for attribute in _BUFFERS:
         factor = attribute.removesuffix("_buffer")[-1]
         for kind, held in getattr(pool, attribute).items():
+            if not isinstance(held, list) and attribute.startswith("lm_head") != (kind == "lm_head"):
+                continue  # SGLang allocates the embedding's and the head's buffers twice, and uses one of each.
             by_layer = enumerate(held) if isinstance(held, list) else [(None, held)]
             yield from (((layer, kind, factor), buffer) for layer, buffer in by_layer)
