@@ -10,8 +10,8 @@ import torch
 from liveweights.core.tensors import Feed, Spec, buckets_of
 from liveweights.errors import Kind, UpdateRefused, some
 from liveweights.ops import BucketSource, IpcSource, Source, StoredSource, TensorSource
-from liveweights.protocol import DiskSource, RingSource, StreamSource
-from liveweights.transport import broadcast, disk, ipc, ring, tensor
+from liveweights.protocol import DeviceRingSource, DiskSource, RingSource, StreamSource
+from liveweights.transport import broadcast, device_ring, disk, ipc, ring, tensor
 from liveweights.transport.groups import Groups
 from liveweights.worker.pull import store_feed
 from liveweights.worker.transaction import Transaction
@@ -62,6 +62,9 @@ class Sources:
         match source:
             case DiskSource(path=path):
                 yield disk.receive(path)
+            case DeviceRingSource(address=address):
+                with device_ring.receive(address, self.device, self.timeout, cancelled) as feed:
+                    yield feed
             case RingSource(address=address):
                 with ring.receive(address, self.timeout, cancelled) as feed:
                     yield feed
