@@ -96,8 +96,9 @@ class Sources:
                 f"Unknown load_format {load_format!r:.200}; expected none, or one of {known}.", Kind.FORMAT
             )
         flattened = load_format == "flattened_bucket"
+        loads = (lambda payload: dict(self.loads(payload)).items()) if source.is_mapping else self.loads
         tensors = tensor.receive(
-            source.payloads, flattened, self.loads, self._pick, self.timeout, cancelled=transaction.cancelled.is_set
+            source.payloads, flattened, loads, self._pick, self.timeout, cancelled=transaction.cancelled.is_set
         )
         if load_format == "direct":
             transaction.stage_parameters(tensors)
