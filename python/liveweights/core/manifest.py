@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import itertools
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,8 @@ FUSED = {
     "gate_up_proj": ("gate_proj", "up_proj"),
     "fused_qkv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
 }
+# transformers' fused experts, whose first axis is the expert, and the modules of one expert that each stacks.
+FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,13 +69,23 @@ class Manifest:
             parts = [name.replace(f".{fused}.", f".{module}.") for module in modules]
             if all(part in self.specs and self.specs[part].shape for part in parts):
                 return parts
-        return []
+        return [part for expert in self.experts(name) for part in expert]
+
+    def experts(self, name: str) -> list[list[str]]:
+        """The parts of each expert, if `name` fuses experts that the checkpoint has one by one."""
+        prefix, _, fused = name.rpartition(".experts.")
+        if fused not in FUSED_EXPERTS or name in self.specs:
+            return []
+        each = ([f"{prefix}.experts.{i}.{module}.weight" for module in FUSED_EXPERTS[fused]] for i in itertools.count())
+        experts = list(itertools.takewhile(lambda parts: all(part in self.specs for part in parts), each))
+        return experts if len(experts) > 1 else []
 
     def spec(self, name: str) -> Spec | None:
         """What is expected under `name`, be it an alias or a fused name."""
         specs = [self.specs[part] for part in self.parts(name)]
         if len(specs) > 1:
-            return Spec((sum(spec.shape[0] for spec in specs), *specs[0].shape[1:]), specs[0].dtype)
+            rows, experts = sum(spec.shape[0] for spec in specs), len(self.experts(name))
+            return Spec((*((experts, rows // experts) if experts else (rows,)), *specs[0].shape[1:]), specs[0].dtype)
         return specs[0] if specs else None
 
     def split(self, name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
@@ -80,6 +93,7 @@ class Manifest:
         parts = self.parts(name)
         if len(parts) < 2:
             return [(part, tensor) for part in parts]
+        tensor = tensor.flatten(0, 1) if self.experts(name) else tensor
         return list(zip(parts, tensor.split([self.specs[part].shape[0] for part in parts]), strict=True))
 
     def check(self, specs: Mapping[str, Spec]) -> None:
