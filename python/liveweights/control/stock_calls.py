@@ -92,7 +92,7 @@ class StockCalls:
             session.refuse_if_over()
             session.commit.version = version
             return
-        if other and other.role == "target" and other.commit.version in (None, version):
+        if other and other.role == "target" and not other.adapter and other.commit.version in (None, version):
             async with self._coordinator.lock:  # Its commit may be on its way to the schedulers.
                 other.require_alive()
                 other.commit.version = version

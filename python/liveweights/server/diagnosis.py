@@ -32,7 +32,9 @@ def findings() -> Iterator[Finding]:
     yield from _hooks(fit)
     yield from (Finding("problem", line, support.INSTALL) for line in fit.describe_problems())
     if lacking := lora.problems():
-        yield Finding("warning", f"LoRA adapters cannot be swapped: {lacking[0]}", "Use a newer SGLang for that.")
+        yield Finding(
+            "warning", f"LoRA adapters cannot be swapped: {lacking[0]}", "That needs a tested release from 0.5.20 on."
+        )
     fitting = sum(need not in fit.problems for need in NEEDS)
     verdict: Literal["ok", "problem"] = "ok" if fitting == len(NEEDS) else "problem"
     yield Finding(verdict, f"{fitting} of {len(NEEDS)} other names and signatures fit")

@@ -40,7 +40,7 @@ def start_adapters(scheduler: Any, rank: Rank, tasks: Tasks) -> Any:
     if not scheduler.enable_lora:
         return None
     if lacking := problems():
-        advice = "Use a newer SGLang, publish the model merged, or call SGLang's own LoRA routes."
+        advice = "Use another release of it, publish the model merged, or call SGLang's own LoRA routes."
         rank.adapters = Adapters(f"This SGLang's adapters cannot be swapped: {lacking[0]}. {advice}", base)
         return None
     from liveweights.server.lora_pool import SchedulerPool

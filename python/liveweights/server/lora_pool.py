@@ -16,7 +16,8 @@ from sglang.srt.lora.layers import FusedMoEWithLoRA
 from sglang.srt.lora.lora import LoRAAdapter
 from sglang.srt.lora.lora_config import LoRAConfig
 from sglang.srt.lora.lora_registry import LoRARef
-from sglang.srt.lora.utils import get_normalized_target_modules, get_target_module_name
+from sglang.srt.lora.mem_pool import get_normalized_target_modules  # Every release has it there, among others.
+from sglang.srt.lora.utils import get_target_module_name
 
 from liveweights.core.peft import AdapterConfig, layer_of, parse_factor
 from liveweights.errors import Kind, UpdateRefused
@@ -103,10 +104,9 @@ class SchedulerPool:
         manager = self._manager
         is_pinned = asked or getattr(manager, "attn_dp_enabled", False)  # DP attention serves no others.
         others = sum(bool(ref.pinned) for ref in manager.lora_refs.values() if ref.lora_name != name)
-        if is_pinned and others >= manager.max_loras_per_batch - 1:
+        if is_pinned and others >= (slots := len(manager.memory_pool.buffer_id_to_uid)) - 1:
             raise UpdateRefused(
-                f"pinned: {others} adapters are pinned, and one of the --max-loras-per-batch "
-                f"{manager.max_loras_per_batch} slots has to stay free.",
+                f"pinned: {others} adapters are pinned, and one of the pool's {slots} slots has to stay free.",
                 Kind.LIMIT,
             )
         return bool(is_pinned)
@@ -214,8 +214,9 @@ def _is_moe(module: Any) -> bool:
     return isinstance(module, FusedMoEWithLoRA) or getattr(module, "is_shared_fused_moe", False)
 
 
-def _one(buffer: torch.Tensor) -> torch.Tensor:
-    return torch.zeros((1, *buffer.shape[1:]), dtype=buffer.dtype, device="cpu")
+def _one(buffer: torch.Tensor | None) -> torch.Tensor | None:
+    """A layer without such a module may have no buffer."""
+    return None if buffer is None else torch.zeros((1, *buffer.shape[1:]), dtype=buffer.dtype, device="cpu")
 
 
 def _buffers(pool: Any) -> Iterator[tuple[Key, torch.Tensor]]:
@@ -225,4 +226,4 @@ def _buffers(pool: Any) -> Iterator[tuple[Key, torch.Tensor]]:
             if not isinstance(held, list) and attribute.startswith("lm_head") != (kind == "lm_head"):
                 continue  # SGLang allocates the embedding's and the head's buffers twice, and uses one of each.
             by_layer = enumerate(held) if isinstance(held, list) else [(None, held)]
-            yield from (((layer, kind, factor), buffer) for layer, buffer in by_layer)
+            yield from (((layer, kind, factor), buffer) for layer, buffer in by_layer if buffer is not None)

@@ -13,6 +13,7 @@ from liveweights.control import stock_fields
 from liveweights.control.service import Service
 from liveweights.errors import Kind, LiveWeightsError, UpdateRefused
 from liveweights.server.lora import adapter_id, startup_refs
+from liveweights.server.releases.lora import max_loaded
 
 Stock = Callable[..., Awaitable[Any]]
 
@@ -47,7 +48,7 @@ class Registry:
 def take_registry(_: None, tokenizer: Any) -> None:
     if get_lora().enable_lora:
         loaded = {ref.lora_name: (ref.lora_path, bool(ref.pinned)) for ref in startup_refs()}
-        tokenizer.liveweights.adapters.start(loaded, get_lora().max_loaded_loras)
+        tokenizer.liveweights.adapters.start(loaded, max_loaded())
         tokenizer.lora_registry = Registry(tokenizer.liveweights)
 
 

@@ -141,11 +141,12 @@ _POOL = "lora.mem_pool:LoRAMemoryPool"
 # Where any of these is not met, the plugin takes no adapters and leaves SGLang's LoRA routes as they are.
 LORA_NEEDS = [
     *each(_LORAS, "_notify_lora_slots_updated(self, slot_ids)", "_unload_lora_adapter(self, lora_ref)"),
-    *each(_LORAS, "configs", "loras", "lora_refs", "num_pinned_loras", "memory_pool", "max_loras_per_batch"),
+    *each(_LORAS, "configs", "loras", "lora_refs", "num_pinned_loras", "memory_pool"),
     *each(_LORAS, "lora_modules", "embed_tokens_module", "lm_head_module", "target_modules", "max_lora_rank"),
     *each(_LORAS, "base_model", "base_hf_config", "load_config", "lora_backend", "dtype"),
     *each(_POOL, "A_buffer", "B_buffer", "embedding_A_buffer", "embedding_B_buffer"),
     *each(_POOL, "lm_head_A_buffer", "lm_head_B_buffer", "uid_to_buffer_id", "pin_memory_available"),
+    f"{_POOL}.buffer_id_to_uid",
     f"{_POOL}.load_lora_weight_to_buffer(self, uid, buffer_id, lora_adapter, lora_modules, "
     "lora_embed_tokens_module, lora_lm_head_module)",
     "lora.lora:LoRAAdapter(uid, config, base_hf_config, load_config, lora_backend, base_model=)",
@@ -153,7 +154,7 @@ LORA_NEEDS = [
     "lora.lora_config:LoRAConfig.from_dict(config_dict)",
     *each("lora.lora_registry:LoRARef", "lora_id", "lora_name", "lora_path", "pinned"),
     "lora.layers:FusedMoEWithLoRA",
-    "lora.utils:get_normalized_target_modules(target_modules)",
+    "lora.mem_pool:get_normalized_target_modules(target_modules)",
     "lora.utils:get_target_module_name(full_module_name, target_modules)",
     "runtime_context:get_lora()",
     "utils.weight_versions:WeightVersionEvent(old_version, num_output_tokens)",

@@ -13,7 +13,7 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from liveweights.server.cpu import families
+from liveweights.server.cpu import families, lora
 from liveweights.server.releases import cpu as release
 
 # Left alone, SGLang gives the KV cache most of the host's memory.
@@ -65,6 +65,7 @@ class PlainCpuPlatform(CpuDeviceMixin, release.Base):
         if os.environ.get("LIVEWEIGHTS_CPU_OVERLAP") != "1":
             server_args.disable_overlap_schedule = True
         server_args.sleep_on_idle = True
+        lora.choose_backend(server_args)
         if drafts:
             # Only SGLang's Triton kernels can verify a draft. The schedulers inherit this before they import Triton.
             os.environ["TRITON_INTERPRET"] = "1"
@@ -135,5 +136,6 @@ HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
     (HookType.BEFORE, "utils.torch_memory_saver_adapter:TorchMemorySaverAdapter.create", _no_memory_saver),
     (HookType.BEFORE, "managers.data_parallel_controller:DataParallelController.event_loop", _block_when_idle),
     (HookType.BEFORE, "distributed.parallel_state:GroupCoordinator.__init__", _no_nccl),
+    (HookType.BEFORE, "model_executor.model_runner:ModelRunner.init_lora_manager", lora.avoid_pinned_memory),
     (HookType.REPLACE, release.thread_binding(), _start_scheduler),
 ]
