@@ -46,7 +46,7 @@ example: .venv/dev.done
 soak: .venv/dev.done
 	python -m benchmark.soak $(ARGS)
 
-install: .venv/dev.done .venv/tools.done
+install: .venv/dev.done .venv/megatron.done .venv/tools.done
 
 .venv/server.done: pyproject.toml
 	python3 -m venv .venv
@@ -57,6 +57,10 @@ install: .venv/dev.done .venv/tools.done
 .venv/dev.done: .venv/server.done tests/frameworks.txt
 	$(PIP) install --quiet -e ".[sglang,s3,ray,dev]" $(SGLANG)
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(PIP) install --quiet --no-deps --no-build-isolation -r tests/frameworks.txt
+	touch $@
+
+.venv/megatron.done: tests/megatron.txt | .venv/server.done
+	$(PIP) install --quiet --no-deps --upgrade --target .venv/megatron -r $<
 	touch $@
 
 .venv/tools.done: | .venv/server.done
