@@ -67,3 +67,12 @@ def test_experts_in_both_layouts_are_refused(one_by_one):
     parts, fused, manifest = one_by_one
     with pytest.raises(UpdateRefused, match="given twice"):
         sent(parts | fused, manifest)
+
+
+def test_a_manifest_splits_fused_experts_as_save_pretrained_does(tmp_path):
+    model = families.build("Qwen3MoeForCausalLM", 0, num_experts=12)
+    expected, manifest = served(families.save(model, tmp_path))
+    state = model.state_dict()
+    manifest.check({name: Spec.of(tensor) for name, tensor in state.items()})
+    manifest.check_complete(state)
+    assert_same(dict(part for name, tensor in state.items() for part in manifest.split(name, tensor)), expected)
