@@ -12,6 +12,7 @@ import torch
 from liveweights.core.tensors import Spec
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.gather import ranks, shards
+from liveweights.gather.export import Export
 from liveweights.gather.module import ModuleTensors
 from liveweights.gather.selection import Selection, TensorStream
 from liveweights.gather.shards import RankTensor
@@ -64,6 +65,8 @@ def gather_jointly(
         weights = Checkpoint(weights)
     if isinstance(weights, Checkpoint):
         return _deliver_files(weights, selection, deliver), False
+    if isinstance(weights, Export):
+        return weights.run(selection, lambda stream: _deliver(deliver, None, stream), timeout)
     if isinstance(weights, torch.nn.Module | ModuleTensors):
         module = weights if isinstance(weights, ModuleTensors) else ModuleTensors(weights)
         collective, select = module.collective, lambda: selection.add_module(module)

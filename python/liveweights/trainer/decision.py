@@ -133,6 +133,7 @@ class Decision:
     def __init__(self, quorum: Quorum, targets: Targets, options: PublishOptions) -> None:
         self._quorum, self._targets, self._options = quorum, targets, options
         self._transaction = str(options.transaction)
+        self._rollback = protocol.RollbackRequest(options.in_flight, options.adapter)
         self._must_commit: set[Server] = set()
         self._canaries: list[Server] = []
         self._ended = threading.Event()
@@ -207,9 +208,7 @@ class Decision:
             if not check(urls):
                 raise UpdateRefused(f'Version "{self._options.version}" failed its check on {some(urls)}.', Kind.CHECK)
         except Exception as error:
-            undone = quorum.ask(
-                canaries, "/rollback_weights", protocol.RollbackRequest(self._options.in_flight), Receipt
-            )
+            undone = quorum.ask(canaries, "/rollback_weights", self._rollback, Receipt)
             for server in canaries:
                 if server not in undone:
                     error.add_note(f"{server.url} was not rolled back: {quorum.failed[server]}")
@@ -225,6 +224,8 @@ class Decision:
             else:
                 answering.append(server)
         on_each(answering, self._abort)
+        if self._options.adapter:  # It is never written in place.
+            return []
         in_place = (s for s in answering if staging_of(self._targets[s], self._options.role) == "in_place")
         statuses = poll(in_place, quorum.patience).items()
         return [server for server, status in statuses if isinstance(status, Status) and status.weights == "damaged"]
@@ -238,7 +239,7 @@ class Decision:
         if server in self._canaries:
             last = server.call("/weight_status", {}, Status, self._quorum.patience).last
             if last and last.transaction == self._transaction:
-                server.call("/rollback_weights", protocol.RollbackRequest(self._options.in_flight), Receipt)
+                server.call("/rollback_weights", self._rollback, Receipt)
 
     def _abort(self, server: Server) -> None:
         server.call("/abort_weight_update", AbortRequest(self._transaction), Done, self._quorum.patience)

@@ -8,7 +8,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Protocol, Self, TypeVar, get_args
+from typing import Any, Literal, Protocol, Self, TypeVar, get_args
 
 import torch
 
@@ -18,7 +18,9 @@ from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors
 from liveweights.errors import LiveWeightsError, UpdateRefused
 from liveweights.gather import JointCall, TensorStream, Weights, gather, gather_jointly
-from liveweights.protocol import Done, InFlight, PublishOptions, Receipt, Role, Status
+from liveweights.gather.adapter import AdapterTensors
+from liveweights.gather.megatron import with_config
+from liveweights.protocol import Done, InFlight, OfRole, PublishOptions, Receipt, Role, Status
 from liveweights.trainer import audit, recovery
 from liveweights.trainer.audit import Leveling
 from liveweights.trainer.channels import Transport
@@ -102,13 +104,17 @@ class Publisher:
         rename: Rename = None,
         keep: Keep = None,
         frozen: Frozen = None,
+        adapter: str | None = None,
+        config: Any = None,
         progress: Progress | None = None,
         rolling: Rolling | None = None,
+        pinned: bool | None = None,
     ) -> Receipt:
         """Serve these weights, all or nothing. With a sharded or DDP model, every trainer rank calls this.
 
         Without a `version`, the label is made up. `progress` gets the size of each tensor once it is sent.
         Tensors whose names begin with one of `frozen` may be left out, and all others must be there.
+        With `adapter`, only a PEFT model's or a folder's LoRA tensors are sent, and served under that name.
         """
 
         def reported(tensors: NamedTensors, progress: Progress) -> NamedTensors:
@@ -118,14 +124,24 @@ class Publisher:
 
         def send(specs: Specs, stream: TensorStream) -> Receipt:
             update = self._prepare(
-                specs, stream, rolling, version, frozen, role=role, partial=partial, in_flight=in_flight
+                specs,
+                stream,
+                rolling,
+                version,
+                frozen,
+                role=role,
+                partial=partial,
+                in_flight=in_flight,
+                pinned=pinned,
+                **_of(source, adapter),
             )
             if progress:
                 update.tensors = reported(update.tensors, progress)
             return self._send(update)
 
         with self.exclusive():
-            return gather(weights, send, rename=rename, keep=keep, timeout=self.timeout)
+            source = _source(weights, adapter, config, rename)
+            return gather(source, send, rename=rename, keep=keep, timeout=self.timeout)
 
     def publish_async(
         self,
@@ -138,7 +154,10 @@ class Publisher:
         rename: Rename = None,
         keep: Keep = None,
         frozen: Frozen = None,
+        adapter: str | None = None,
+        config: Any = None,
         rolling: Rolling | None = None,
+        pinned: bool | None = None,
     ) -> Future[Receipt]:
         """Like `publish`, but returns once the weights are checked and copied, so that the trainer may change them."""
         copied: list[Publication] = []
@@ -147,7 +166,16 @@ class Publisher:
 
         def copy(specs: Specs, stream: TensorStream) -> str:
             update = self._prepare(
-                specs, stream, rolling, version, frozen, role=role, partial=partial, in_flight=in_flight
+                specs,
+                stream,
+                rolling,
+                version,
+                frozen,
+                role=role,
+                partial=partial,
+                in_flight=in_flight,
+                pinned=pinned,
+                **_of(source, adapter),
             )
             update.tensors = self._async_copy.put_all(update.tensors, update.manifest)
             copied.append(update)
@@ -166,7 +194,8 @@ class Publisher:
                 future.set_exception(error)
 
         with self.exclusive():
-            sender, jointly = gather_jointly(weights, copy, rename=rename, keep=keep, timeout=self.timeout)
+            source = _source(weights, adapter, config, rename)
+            sender, jointly = gather_jointly(source, copy, rename=rename, keep=keep, timeout=self.timeout)
             ranks = JointCall(self.timeout, channel=sender) if jointly else None
             device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
             self._async_thread = threading.Thread(target=run, args=(ranks, device), name="liveweights-publish")
@@ -181,14 +210,18 @@ class Publisher:
         rename: Rename = None,
         keep: Keep = None,
         frozen: Frozen = None,
+        adapter: str | None = None,
+        config: Any = None,
     ) -> list[str]:
         """The names whose values in serving memory differ from these, on any rank of any server."""
 
         def compare(specs: Specs, stream: TensorStream) -> list[str]:
-            return audit.verify(self._sender, self._quorum(), role, specs, stream, parse_frozen(frozen))
+            model = protocol.checked(OfRole, role=role, **_of(source, adapter)) if adapter is not None else OfRole(role)
+            return audit.verify(self._sender, self._quorum(), model, specs, stream, parse_frozen(frozen))
 
         with self.exclusive():
-            return gather(weights, compare, rename=rename, keep=keep, timeout=self.timeout)
+            source = _source(weights, adapter, config, rename)
+            return gather(source, compare, rename=rename, keep=keep, timeout=self.timeout)
 
     def level(
         self,
@@ -199,16 +232,22 @@ class Publisher:
         rename: Rename = None,
         keep: Keep = None,
         frozen: Frozen = None,
+        adapter: str | None = None,
+        config: Any = None,
     ) -> Leveling:
         """End what publishers left open, and bring servers that are behind to the fleet's version.
 
-        They get it from `weights`, from `store` or from this publisher's own copy. Those that cannot are reported.
+        That is the base and every adapter, or `adapter` alone. They get it from `weights`, from `store` or from this
+        publisher's own copy. Those that cannot are reported.
         No other publisher may be at work, since its transaction would be ended too.
         """
 
         def run(*gathered: Any) -> Leveling:
-            options, quorum = protocol.checked(PublishOptions, in_flight=in_flight, owner=self.owner), self._quorum()
-            found = recovery.recover(quorum, quorum.statuses(), lambda of: of.startswith(_OWNER_PREFIX), self.last)
+            fields, quorum = _of(source, adapter), self._quorum()
+            options = protocol.checked(PublishOptions, in_flight=in_flight, owner=self.owner, **fields)
+            found = recovery.recover(
+                quorum, quorum.statuses(), lambda of: of.startswith(_OWNER_PREFIX), self._receipts()
+            )
             return audit.level(
                 self._sender,
                 quorum,
@@ -220,25 +259,50 @@ class Publisher:
             )
 
         with self.exclusive():
-            return run() if weights is None else gather(weights, run, rename=rename, keep=keep, timeout=self.timeout)
+            source = None if weights is None else _source(weights, adapter, config, rename)
+            return run() if source is None else gather(source, run, rename=rename, keep=keep, timeout=self.timeout)
 
-    def rollback(self, in_flight: InFlight = "keep") -> Receipt:
-        """Undo the last update, on the servers that took it."""
-        request = protocol.checked(protocol.RollbackRequest, in_flight=in_flight)
+    def rollback(self, in_flight: InFlight = "keep", *, adapter: str | None = None) -> Receipt:
+        """Undo the last update of the base or of `adapter`, on the servers that took it. A first version is removed."""
+        request = protocol.checked(protocol.RollbackRequest, in_flight=in_flight, adapter=adapter)
         with self.exclusive():
-            quorum = self._quorum()
-            self._sender.copies.clear()
+            quorum, known = self._quorum(), self._sender.adapters
+            if adapter is None:
+                self._sender.copies.clear()
             if len(quorum.servers) == 1:
-                return self._noted(quorum.receipt(quorum.ask(quorum.servers, "/rollback_weights", request, Receipt)))
-            targets = recovery.recover(quorum, quorum.statuses(), lambda owner: owner == self.owner, self.last).targets
-            return self._noted(recovery.roll_back(quorum, targets, self.last, request))
+                receipt = quorum.receipt(quorum.ask(quorum.servers, "/rollback_weights", request, Receipt))
+            else:
+                found = recovery.recover(quorum, quorum.statuses(), lambda of: of == self.owner, self._receipts())
+                last = known.version(adapter) if adapter else self.last
+                receipt = recovery.roll_back(quorum, found.targets, last, request)
+            if adapter:
+                known.record_rollback(adapter, receipt)
+            return self._noted(receipt)
 
-    def pull(self, version: str | None = None, store: str | None = None, in_flight: InFlight = "keep") -> Receipt:
-        """Have the servers load a version from a store: by default the newest of the one that they follow."""
-        request = protocol.checked(protocol.Pull, version=version, store=store, in_flight=in_flight)
+    def remove_adapter(self, adapter: str, in_flight: Literal["drain", "abort"] = "drain") -> str:
+        """Stop serving an adapter, once its running requests have finished or been aborted. It cannot be undone."""
+        request = protocol.checked(protocol.RemoveAdapter, adapter=adapter, in_flight=in_flight)
         with self.exclusive():
-            quorum = self._quorum(self.pool.before_update(True) if self.pool else None)
-            return self._noted(quorum.receipt(_ask_all(quorum, "/pull_weight_version", request, Receipt)))
+            quorum = self._quorum(self.pool.before_update(False) if self.pool else None)
+            return self._sender.adapters.remove(quorum, request)
+
+    def pull(
+        self,
+        version: str | None = None,
+        store: str | None = None,
+        in_flight: InFlight = "keep",
+        *,
+        adapter: str | None = None,
+    ) -> Receipt:
+        """Have the servers load a version from a store: by default the newest of the one that they follow."""
+        request = protocol.checked(protocol.Pull, version=version, store=store, in_flight=in_flight, adapter=adapter)
+        with self.exclusive():
+            quorum = self._quorum(self.pool.before_update(adapter is None) if self.pool else None)
+            before = quorum.statuses().values() if adapter else ()
+            receipt = quorum.receipt(_ask_all(quorum, "/pull_weight_version", request, Receipt))
+            if adapter:
+                self._sender.adapters.record_pull(receipt, store, before)
+            return self._noted(receipt)
 
     def sleep(self, tags: Sequence[str] | None = None, keep_weights: bool = False) -> str:
         """Give memory back. Unless the weights are kept, `wake` must be followed by a `publish`."""
@@ -258,10 +322,14 @@ class Publisher:
         quorum.require()
         return next(filter(recovery.fleet_version(statuses, self.last).is_on, statuses), statuses[0])
 
+    def adapters(self) -> list[str]:
+        """The adapters that this publisher has sent and not removed. A status has those that are served."""
+        return [name for name, goal in dict(self._sender.adapters.current).items() if not goal.removed]
+
     def manifest(self, role: Role = "target") -> Manifest:
         """The names, shapes and dtypes that the servers take."""
         quorum = self._quorum()
-        return self._sender.manifest(quorum, quorum.statuses(), role)[0]
+        return self._sender.manifest(quorum, quorum.statuses(), OfRole(role))[0]
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -280,6 +348,7 @@ class Publisher:
         with self.exclusive():
             self._async_copy = HostCopy()
             self._sender.copies.clear()
+            self._sender.adapters.clear()
             self._sender.channels.close()
             for server in self.servers:
                 server.close()
@@ -309,9 +378,9 @@ class Publisher:
         options = protocol.checked(PublishOptions, version=label, transaction=transaction, owner=self.owner, **fields)
         if (prefixes := parse_frozen(frozen)) and options.partial:
             raise UpdateRefused("Give either `partial`, which takes any subset, or `frozen`, which needs all the rest.")
-        is_whole = options.role == "target" and not (options.partial or prefixes)
+        is_whole = options.role == "target" and not (options.partial or prefixes or options.adapter)
         servers = self.pool.before_update(is_whole) if self.pool else None
-        return self._sender.prepare(self._quorum(servers), options, rolling, specs, stream, self.last, prefixes)
+        return self._sender.prepare(self._quorum(servers), options, rolling, specs, stream, self._receipts(), prefixes)
 
     def _send(self, update: Publication) -> Receipt:
         return self._noted(self.pool.send(update, self._sender.send) if self.pool else self._sender.send(update))
@@ -323,9 +392,22 @@ class Publisher:
         return "\n".join(dict.fromkeys(answer.message for answer in answers.values()))
 
     def _noted(self, receipt: Receipt) -> Receipt:
-        if receipt.role == "target":
+        if receipt.role == "target" and receipt.adapter is None:
             self.last = receipt
         return receipt
+
+    def _receipts(self) -> list[Receipt]:
+        return [*filter(None, [self.last]), *self._sender.adapters.receipts.values()]
+
+
+def _source(weights: Weights, adapter: str | None, config: Any, rename: Rename) -> Weights | AdapterTensors:
+    """What `gather` is to read."""
+    return with_config(weights, config) if adapter is None else AdapterTensors(weights, adapter, config, rename)
+
+
+def _of(source: object, adapter: str | None) -> dict[str, Any]:
+    """The fields with which a request names an adapter, once `gather` has read its config."""
+    return {"adapter": adapter, "adapter_config": source.adapter_config if isinstance(source, AdapterTensors) else None}
 
 
 def _ask_all(quorum: Quorum, path: str, body: Any, reply: type[T]) -> dict[Server, T]:

@@ -3,7 +3,7 @@
 It imports no torch, since `liveweights status` uses it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -27,15 +27,31 @@ class ServedVersion(NamedTuple):
         return status.version == self.label and same_values and not status.unwritten_count
 
 
-def fleet_version(statuses: Iterable[Status], last: Receipt | None = None) -> ServedVersion:
+def as_adapter(status: Status, adapter: str | None) -> Status:
+    """The status with this adapter's version in the place of the base's, so that the same rules judge both."""
+    if adapter is None:
+        return status
+    served = status.adapters.get(adapter)
+    return msgspec.structs.replace(
+        status,
+        version=served.version if served else None,
+        digest=served.digest if served else None,
+        can_rollback=bool(served and served.can_rollback),
+        unwritten_count=0,
+    )
+
+
+def fleet_version(
+    statuses: Iterable[Status], last: Receipt | ServedVersion | None = None, adapter: str | None = None
+) -> ServedVersion:
     """The version of `last`, unless other updates have replaced it everywhere. Otherwise what most servers serve.
 
     Either gives way to an update that some servers committed while those on that version lost their vote for it.
     """
-    statuses = list(statuses)
+    statuses = [as_adapter(status, adapter) for status in statuses]
     intact = [status for status in statuses if not status.unwritten_count]
-    updated = [status for status in intact if status.last]
-    version = ServedVersion(last.version, last.digest) if last else None
+    updated = [status for status in intact if (adapter in status.adapters if adapter else status.last)]
+    version = ServedVersion(last.version, last.digest) if isinstance(last, Receipt) else last
     if version is None or (updated and not any(map(version.is_on, intact))):
         # A tie goes to a server that can roll back: one that staged a later update and lost it no longer can.
         electors = sorted(updated or intact or statuses, key=lambda status: not status.can_rollback)
@@ -43,7 +59,7 @@ def fleet_version(statuses: Iterable[Status], last: Receipt | None = None) -> Se
     lost = {vote.id: vote for status in filter(version.is_on, statuses) if (vote := status.dropped_vote)}
     for vote in lost.values():
         committed = [status for status in updated if status.last and status.last.transaction == vote.id]
-        if len(committed) > _canaries(vote):
+        if vote.adapter == adapter and len(committed) > _canaries(vote):
             return ServedVersion(committed[0].version, committed[0].digest)
     return version
 
@@ -56,10 +72,12 @@ class Recovered(NamedTuple):
     aborted: list[Server]
 
 
-def recover(quorum: Quorum, targets: Targets, is_abandoned: Callable[[str], bool], last: Receipt | None) -> Recovered:
+def recover(
+    quorum: Quorum, targets: Targets, is_abandoned: Callable[[str], bool], known: Collection[Receipt]
+) -> Recovered:
     """End the open transactions for whose owner `is_abandoned` is true.
 
-    One that any server has committed, or whose receipt is `last`, is committed on the rest. Any other is aborted.
+    One that any server has committed, or whose receipt is `known`, is committed on the rest. Any other is aborted.
     """
     committed, aborted = dict[Server, Receipt](), list[Server]()
     # A server that says "staging" may be in the middle of its commit. An abort waits for that, so those go first.
@@ -68,7 +86,7 @@ def recover(quorum: Quorum, targets: Targets, is_abandoned: Callable[[str], bool
         abandoned = {opened.id: opened for opened in found.values() if is_abandoned(opened.owner)}
         for name, transaction in abandoned.items():
             holders = [server for server, opened in found.items() if opened.id == name]
-            if _is_decided(quorum, targets, transaction, last):
+            if _is_decided(quorum, targets, transaction, known):
                 committed |= _tell(
                     quorum, holders, "/commit_weight_update", protocol.CommitRequest(name), Receipt, quorum.timeout
                 )
@@ -82,16 +100,20 @@ def recover(quorum: Quorum, targets: Targets, is_abandoned: Callable[[str], bool
     return Recovered(targets, committed, aborted)
 
 
-def roll_back(quorum: Quorum, targets: Targets, last: Receipt | None, request: protocol.RollbackRequest) -> Receipt:
+def roll_back(
+    quorum: Quorum, targets: Targets, last: Receipt | ServedVersion | None, request: protocol.RollbackRequest
+) -> Receipt:
     """Undo the last update where it was taken. A server that missed it would go back one version too far."""
-    version = fleet_version(targets.values(), last)
+    version = fleet_version(targets.values(), last, request.adapter)
+    targets = {server: as_adapter(status, request.adapter) for server, status in targets.items()}
     took_it = [server for server, status in targets.items() if version.is_on(status)]
-    roles = {receipt.role for server in took_it if (receipt := targets[server].last)}
-    if len(roles) > 1 or (last is None and 0 < 2 * len(took_it) <= len(targets)):
+    roles = {receipt.role for server in took_it if (receipt := targets[server].last) and not receipt.adapter}
+    if (len(roles) > 1 and not request.adapter) or (last is None and 0 < 2 * len(took_it) <= len(targets)):
         raise Conflict("The servers differ in their last update. Roll each back by itself.", Kind.ROLLBACK)
+    of = f" for the adapter {request.adapter!r}" if request.adapter else ""
     for server in took_it:
         if not targets[server].can_rollback:
-            quorum.failed[server] = Conflict("There is nothing to roll back.", Kind.ROLLBACK)
+            quorum.failed[server] = Conflict(f"There is nothing to roll back{of}.", Kind.ROLLBACK)
     quorum.require("None was rolled back.")
     receipts = quorum.ask((s for s in took_it if s not in quorum.failed), "/rollback_weights", request, Receipt)
     before = commonest(ServedVersion(receipt.version, receipt.digest) for receipt in receipts.values()) or version
@@ -101,13 +123,14 @@ def roll_back(quorum: Quorum, targets: Targets, last: Receipt | None, request: p
     return quorum.receipt(receipts)
 
 
-def _is_decided(quorum: Quorum, targets: Targets, transaction: OpenTransaction, last: Receipt | None) -> bool:
+def _is_decided(quorum: Quorum, targets: Targets, transaction: OpenTransaction, known: Collection[Receipt]) -> bool:
     """Whether a server has committed it. If only its canaries have, its check may not have passed: they roll back."""
-    if last and last.transaction == transaction.id:
+    if any(receipt.transaction == transaction.id for receipt in known):
         return True
     done = [server for server, status in targets.items() if status.last and status.last.transaction == transaction.id]
-    if len(done) <= _canaries(transaction) and all(targets[server].can_rollback for server in done):
-        _tell(quorum, done, "/rollback_weights", protocol.RollbackRequest(), Receipt, quorum.patience)
+    adapter = transaction.adapter
+    if len(done) <= _canaries(transaction) and all(as_adapter(targets[s], adapter).can_rollback for s in done):
+        _tell(quorum, done, "/rollback_weights", protocol.RollbackRequest(adapter=adapter), Receipt, quorum.patience)
         return False
     return True
 

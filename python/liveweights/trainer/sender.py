@@ -16,6 +16,7 @@ from liveweights.gather import TensorStream
 from liveweights.gather.quantize import as_served
 from liveweights.protocol import ManifestInfo, OfRole, PublishOptions, Receipt, Role
 from liveweights.trainer import recovery
+from liveweights.trainer.adapters import Adapters, copied, manifest_key
 from liveweights.trainer.catchup import Goal, catch_up
 from liveweights.trainer.channels import Channels, Transport, whole
 from liveweights.trainer.chooser import Chooser
@@ -61,21 +62,24 @@ class Sender:
         self.channels = Channels(transport)
         self.copies: dict[Role, LastSent] = {}
         """The weights last sent. A delta against them goes only to servers that report the same digest."""
+        self.adapters = Adapters()
         self._delta, self._chooser = delta, Chooser()
         self._manifests: dict[str, Manifest] = {}
 
-    def manifest(self, quorum: Quorum, targets: Targets, role: Role) -> tuple[Manifest, Targets]:
+    def manifest(self, quorum: Quorum, targets: Targets, model: OfRole) -> tuple[Manifest, Targets]:
         """Return the manifest that most servers have, and the servers whose names, shapes and dtypes match it.
 
         Any other server is added to `quorum.failed`. Raises if too few are left.
         """
         fingerprints: dict[Server, str] = {}
         for server, status in targets.items():
-            if role not in status.models:
-                quorum.failed[server] = UpdateRefused(f"{server.url} has no model in the role {role!r}.", Kind.ROLE)
+            try:
+                fingerprint = manifest_key(server, status, model)
+            except UpdateRefused as error:
+                quorum.failed[server] = error
                 continue
-            if (fingerprint := status.models[role].manifest) not in self._manifests:
-                for info in quorum.ask([server], "/weight_manifest", OfRole(role), ManifestInfo).values():
+            if fingerprint not in self._manifests:
+                for info in quorum.ask([server], "/weight_manifest", model, ManifestInfo).values():
                     self._manifests[fingerprint] = Manifest.from_wire(info)
             if server not in quorum.failed:
                 fingerprints[server] = fingerprint
@@ -96,7 +100,7 @@ class Sender:
         rolling: Rolling | None,
         specs: Specs,
         stream: TensorStream,
-        last: Receipt | None,
+        known: list[Receipt],
         prefixes: tuple[str, ...] = (),
     ) -> Publication:
         """Refuse whatever can be refused before any bytes move. `prefixes` are those of frozen tensors."""
@@ -104,17 +108,19 @@ class Sender:
         targets: Targets = quorum.statuses()
         if any(status.transaction for status in targets.values()):
             # A server that froze during an earlier update of this publisher may have come back, and still hold it.
-            targets = recovery.recover(quorum, targets, lambda owner: owner == options.owner, last).targets
-        manifest, targets = self.manifest(quorum, targets, options.role)
+            targets = recovery.recover(quorum, targets, lambda owner: owner == options.owner, known).targets
+        model = OfRole(role=options.role, adapter=options.adapter, adapter_config=options.adapter_config)
+        manifest, targets = self.manifest(quorum, targets, model)
         status = next(iter(targets.values()))
-        note = status.unavailable or f'Version "{status.version}" is still being served.'
+        version = recovery.as_adapter(status, options.adapter).version
+        note = status.unavailable or (f'Version "{version}" is still being served.' if version else "")
         specs, tensors = checked(manifest, specs, stream, partial=options.partial, note=note, prefixes=prefixes)
         if is_frozen := bool(prefixes) and leaves_out(manifest, specs):
             options = replace(options, partial=True)
-            warn_if_never_loaded(targets, options.role)
+            warn_if_never_loaded({} if options.adapter else targets, options.role)
         for server, each in targets.items():
             # Its tensors are like the others', but its config may not be.
-            if (own := self._manifests[each.models[options.role].manifest]) is not manifest:
+            if (own := self._manifests[manifest_key(server, each, model)]) is not manifest:
                 try:
                     own.check_config(stream.config)
                 except UpdateRefused as error:
@@ -124,7 +130,7 @@ class Sender:
         # Tied weights, such as embedding and head, may come under both names. The server then hashes both to compare
         # them. `aliases=False` promises that no second name will come, which saves that work.
         options = replace(options, aliases=any(specs is None or name in specs for name in manifest.aliases))
-        in_place = [server for server, status in targets.items() if staging_of(status, options.role) == "in_place"]
+        in_place = [s for s in targets if not options.adapter and staging_of(targets[s], options.role) == "in_place"]
         if rolling and rolling.check:
             if in_place:
                 message = f"{in_place[0].url} would be written in place, so a failed check could not be rolled back."
@@ -148,22 +154,27 @@ class Sender:
 
     def send(self, update: Publication) -> Receipt:
         """Stage the update on every server, and commit it if enough of them vote for it."""
-        quorum = update.quorum
+        quorum, adapter, stage = update.quorum, None, self._stage
+        if update.options.adapter:
+            update.tensors = copied(update.manifest, update.tensors)
+            adapter, stage = self.adapters.goal_of(update.options, update.tensors), self._stage_adapter
         if len(quorum.servers) == 1 and not update.rolling:
             # With nobody to agree with, the server commits in the same step as it votes.
-            receipts, voters = self._stage(update, update.options), []
+            receipts, voters = stage(update, update.options), []
         else:
             with Decision(quorum, update.targets, update.options) as decision:
-                voters = decision.agreeing(self._stage(update, replace(update.options, commit=False)))
+                voters = decision.agreeing(stage(update, replace(update.options, commit=False)))
                 quorum.require("None has committed.")
                 receipts = decision.commit(voters, update.rolling)
-        if receipts and (kept := self.copies.get(update.options.role)):
-            kept.tensors.adopt(update.optional.items())
+        if receipts:
             missed = [s for s in voters if s not in receipts and quorum.failed[s].kind != Kind.TIMEOUT]
             committed = next(iter(receipts.values()))
-            if update.is_frozen and committed.digest:
-                self.copies[committed.role] = kept.after_frozen_update(update.sent, committed.digest)
-            if missed and (goal := self.goal_from_copy(committed.role, committed.version, committed.digest)):
+            if adapter:
+                goal: Goal | None = self.adapters.record(committed, adapter, update.targets.values())
+            else:
+                self._record(update, committed)
+                goal = self.goal_from_copy(committed.role, committed.version, committed.digest) if missed else None
+            if missed and goal:
                 options = replace(update.options, transaction=None)
                 again = catch_up(self.channels, quorum, quorum.statuses(missed), goal, options)
                 receipts |= again.receipts
@@ -182,6 +193,24 @@ class Sender:
         if wanted and (copy := self.copies.get(role)) and copy.digest() == wanted:
             return Goal(label=label, digest=wanted, tensors=copy.tensors.items(), partial=bool(copy.absent))
         return None
+
+    def _record(self, update: Publication, committed: Receipt) -> None:
+        if kept := self.copies.get(committed.role):
+            kept.tensors.adopt(update.optional.items())
+            if update.is_frozen and committed.digest:
+                self.copies[committed.role] = kept.after_frozen_update(update.sent, committed.digest)
+
+    def _stage_adapter(self, update: Publication, options: PublishOptions) -> dict[Server, Receipt]:
+        """As `_stage`, without deltas: an adapter is small, and a step changes all of it."""
+        quorum = update.quorum
+        first = self.channels.send(quorum, update.targets, options, whole(update.tensors))
+        update.bytes_sent += first.bytes_sent
+        # One server's death can break the stream of others, which then need it again.
+        if not first.retryable or quorum.needed == len(quorum.servers) or quorum.spare + len(first.retryable) < 0:
+            return first.receipts
+        second = catch_up(self.channels, quorum, first.retryable, Goal(tensors=update.tensors), options)
+        update.bytes_sent += second.bytes_sent
+        return first.receipts | second.receipts
 
     def _stage(self, update: Publication, options: PublishOptions) -> dict[Server, Receipt]:
         """Stream the update. Returns the servers' votes, or with `options.commit` the receipt of the lone server.
