@@ -12,6 +12,7 @@ from liveweights.errors import Kind, UpdateRefused
 FORMAT = 1
 MANIFEST = "manifest.json"
 DELTAS = "deltas.bin"
+ADAPTERS = "adapters"
 
 T = TypeVar("T")
 # Names read from a store end up in paths, so none may leave its folder.
@@ -30,7 +31,7 @@ class Version(msgspec.Struct, frozen=True):
     pinned: bool = False
 
 
-class Record(msgspec.Struct, frozen=True):
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     """An entry of the log. A version exists from the moment that its record does."""
 
     number: int
@@ -44,12 +45,18 @@ class Record(msgspec.Struct, frozen=True):
     base: int | None  # The number of the version that its deltas start from.
     delta_size: int  # Bytes that a reader who holds the base has to fetch.
     model_size: int
+    adapter: str | None = None  # The LoRA adapter that it is a version of. The model's own records lack the field.
 
     def version(self, pinned: bool = False) -> Version:
         return Version(self.label, self.digest, self.size, self.changed, self.time, self.keyframe, pinned)
 
     def path(self, file: str) -> str:
-        return f"data/{self.folder}/{file}"
+        return f"{home(self.adapter)}data/{self.folder}/{file}"
+
+
+def home(adapter: str | None) -> str:
+    """The folder that holds the model's or an adapter's log and data. A name is any text, so its hash names that."""
+    return "" if adapter is None else f"{ADAPTERS}/{xxhash.xxh3_128_hexdigest(adapter.encode())}/"
 
 
 class Extent(msgspec.Struct, frozen=True, array_like=True, gc=False):

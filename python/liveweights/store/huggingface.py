@@ -63,7 +63,11 @@ def _config_of(wrapped: torch.nn.Module) -> dict[str, bytes]:
 
 
 def export(
-    folder: Path, specs: Mapping[str, Spec], tensors: Iterator[tuple[str, torch.Tensor]], files: dict[str, bytes]
+    folder: Path,
+    specs: Mapping[str, Spec],
+    tensors: Iterator[tuple[str, torch.Tensor]],
+    files: dict[str, bytes],
+    is_adapter: bool = False,
 ) -> None:
     """Write a folder that appears whole or not at all. `tensors` come in the order of `specs`."""
     build = folder.parent / f".export-{uuid.uuid4().hex}"
@@ -72,7 +76,7 @@ def export(
             raise UpdateRefused(f"{folder} exists and is not an empty folder.", Kind.STORE)
         build.mkdir(parents=True)
         weight_map: dict[str, str] = {}
-        for file, names in shards(specs):
+        for file, names in [("adapter_model.safetensors", list(specs))] if is_adapter else shards(specs):
             (build / file).write_bytes(serialize(dict(islice(tensors, len(names)))))
             weight_map |= dict.fromkeys(names, file)
         if len(set(weight_map.values())) > 1:

@@ -14,15 +14,12 @@ import msgspec
 
 from liveweights.errors import Conflict, Kind, UpdateRefused, some
 from liveweights.store.backend import Backend
-from liveweights.store.format import NewerFormat, Record, seal, unseal
+from liveweights.store.format import ADAPTERS, NewerFormat, Record, home, seal, unseal
 
 _NAME = re.compile(r"([0-9]{10})\.(json|pinned|pruned)")
 _FOLDER = re.compile(r"([0-9]+)-[0-9a-f]{16}")
+_HASH = re.compile(r"[0-9a-f]{32}")
 _COMMIT_SECONDS = 60
-
-
-def _path(number: int, suffix: str) -> str:
-    return f"log/{number:010d}.{suffix}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +72,7 @@ class Snapshot:
             if link.keyframe:
                 return chain[::-1]
         base = chain[-1].base or 0
-        reason = self.damaged.get(base, f"{self.where}/{_path(base, 'json')} is missing.")
+        reason = self.damaged.get(base, f"{self.where}/log/{base:010d}.json is missing.")
         raise UpdateRefused(f"Version {record.label!r} lacks a link of its chain: {reason}", Kind.STORE)
 
     def route(self, base_label: str | None, target: Record) -> list[Record] | None:
@@ -106,16 +103,28 @@ class Snapshot:
 
 
 class Log:
-    """Owns a store's log/ folder, and a cache of its records. Any thread may call it."""
+    """Owns a store's log/ folder, or one adapter's, and a cache of its records. Any thread may call it."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, inside: str = "") -> None:
+        self.backend, self.data = backend, f"{inside}data"
+        # Not "log", so that a reader from before adapters, if it is given this folder, finds no model in it.
+        self._folder = f"{inside}versions" if inside else "log"
         self._known: dict[int, Record] = {}
+        self._adapters: dict[str, Log] = {}
+
+    def of(self, adapter: str | None) -> "Log":
+        """Called on the model's log. None gives that itself."""
+        return self if adapter is None else self._inside(home(adapter))
+
+    def adapters(self) -> list[str]:
+        """Called on the model's log. Only its records hold an adapter's name, so a new one's are read."""
+        logs = [self._inside(f"{ADAPTERS}/{name}/") for name in self.backend.names(ADAPTERS) if _HASH.fullmatch(name)]
+        return sorted({r.adapter for log in logs for r in (log._known or log.read().records).values() if r.adapter})
 
     def read(self) -> Snapshot:
         """One listing, and the records that are new since the last call."""
         numbers: dict[str, set[int]] = {"json": set(), "pinned": set(), "pruned": set()}
-        for match in filter(None, map(_NAME.fullmatch, self.backend.names("log"))):
+        for match in filter(None, map(_NAME.fullmatch, self.backend.names(self._folder))):
             numbers[match[2]].add(int(match[1]))
         known = self._known
         fresh, damaged = self._fetch(sorted(numbers["json"] - known.keys()))
@@ -126,7 +135,9 @@ class Log:
             known, (fresh, damaged) = {}, self._fetch(sorted(numbers["json"]))
         known = known | fresh
         self._known = records = {number: known[number] for number in sorted(numbers["json"] & known.keys())}
-        return Snapshot(self.backend.where(), records, damaged, numbers["pinned"], numbers["pruned"])
+        adapter = next((record.adapter for record in records.values()), None)
+        where = self.backend.where() + (f", for the adapter {adapter!r}," if adapter else "")
+        return Snapshot(where, records, damaged, numbers["pinned"], numbers["pruned"])
 
     def append(self, record: Record, base: Record | None) -> Record:
         """Give a version, whose data is all written, the next free number. Its deltas start from `base`."""
@@ -139,13 +150,13 @@ class Log:
             record = msgspec.structs.replace(record, number=log.last + 1, base=base_number)
             if not record.keyframe and not log.keeps(record.base or 0):
                 raise _base_pruned(record)
-            self.backend.create(_path(record.number, "json"), seal(record), f"data/{record.folder}")
+            self.backend.create(self._path(record.number, "json"), seal(record), f"{self.data}/{record.folder}")
             # `create` cannot say who won: a request that was retried can collide with its own first attempt.
             log = self.read()
             if log.records.get(record.number) != record:
                 continue
             if not record.keyframe and not log.keeps(record.base or 0):
-                self.backend.write(_path(record.number, "pruned"), b"")
+                self.backend.write(self._path(record.number, "pruned"), b"")
                 raise _base_pruned(record)
             return record
         raise Conflict(f"Version {record.label!r} lost to other writers for {_COMMIT_SECONDS} s.", Kind.STORE)
@@ -156,14 +167,14 @@ class Log:
         number = record.number
         if number in log.pinned:
             return
-        self.backend.write(_path(number, "pinned"), b"")
+        self.backend.write(self._path(number, "pinned"), b"")
         log = self.read()
         if number in log.pruned or log.records.get(number) != record:
-            self.backend.remove(_path(number, "pinned"))
+            self.backend.remove(self._path(number, "pinned"))
             raise Conflict(f"Version {label!r} was pruned before the pin took hold.", Kind.STORE)
 
     def unpin(self, label: str) -> None:
-        self.backend.remove(_path(self.read().find(label).number, "pinned"))
+        self.backend.remove(self._path(self.read().find(label).number, "pinned"))
 
     def prune(self, keep: int, abandoned_after: float) -> list[Record]:
         before = self.read()
@@ -176,32 +187,38 @@ class Log:
                 before.chain(record)
         for number in sorted({*before.records, *before.damaged} - before.pinned - before.pruned):
             if number < newest[0].number:
-                self.backend.write(_path(number, "pruned"), b"")
+                self.backend.write(self._path(number, "pruned"), b"")
 
         log = self.read()
         needed = {link.number for record in log.listed for link in log.chain(record)}
         # The last number stays taken, so that no number is ever given twice.
         for number in sorted(log.pruned - log.pinned - needed - {log.last}):
             if number in log.records:
-                self.backend.remove_folder(f"data/{log.records[number].folder}")
-            self.backend.remove(_path(number, "json"))
-            self.backend.remove(_path(number, "pruned"))
+                self.backend.remove_folder(f"{self.data}/{log.records[number].folder}")
+            self.backend.remove(self._path(number, "json"))
+            self.backend.remove(self._path(number, "pruned"))
         self._sweep(time.time() - abandoned_after)
         return [record for record in before.listed if not log.keeps(record.number)]
 
+    def _inside(self, folder: str) -> "Log":
+        return self._adapters.setdefault(folder, Log(self.backend, folder))
+
+    def _path(self, number: int, suffix: str) -> str:
+        return f"{self._folder}/{number:010d}.{suffix}"
+
     def _sweep(self, begun_before: float) -> None:
         """Remove the folders that killed writers left. Only their age tells them from those of running writers."""
-        folders = self.backend.names("data")
+        folders = self.backend.names(self.data)
         log = self.read()
         if log.damaged:  # Which folder a damaged record names is unknown.
             return
         for folder in set(folders) - {record.folder for record in log.records.values()}:
             if (match := _FOLDER.fullmatch(folder)) and int(match[1]) <= begun_before:
-                self.backend.remove_folder(f"data/{folder}")
+                self.backend.remove_folder(f"{self.data}/{folder}")
 
     def _fetch(self, numbers: list[int]) -> tuple[dict[int, Record], dict[int, str]]:
         records, damaged = {}, {}
-        paths = [_path(number, "json") for number in numbers]
+        paths = [self._path(number, "json") for number in numbers]
         for number, path, data in zip(numbers, paths, self.backend.read_many(paths) if paths else [], strict=True):
             try:
                 if data is not None:

@@ -1,5 +1,7 @@
 """`Store`: publish, read, export and prune versions by their labels."""
 
+import copy
+import json
 import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,9 +11,12 @@ from typing import Any
 import torch
 
 from liveweights.core.hostcopy import HostCopy
+from liveweights.core.peft import CONFIG_FILE
 from liveweights.core.tensors import NamedTensors, Patch, Piece, Spec
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.gather import TensorStream, Weights, gather
+from liveweights.gather.adapter import AdapterTensors
+from liveweights.gather.megatron import with_config
 from liveweights.protocol import MAX_LABEL
 from liveweights.store import huggingface
 from liveweights.store.backend import Backend
@@ -39,13 +44,25 @@ class Store:
         if keyframe_every < 1:
             raise UpdateRefused(f"keyframe_every: expected 1 or more, got {keyframe_every}.", Kind.STORE)
         self._backend = Backend(location, storage_options or {})
-        self._log = Log(self._backend)
+        self._log = self._root = Log(self._backend)
+        self._adapter: str | None = None
         self._keyframe_every = keyframe_every
         # At most the last version published here, by its folder. A publish pops it, so no two threads share it.
         self._bases: dict[str, Base] = {}
 
     def __repr__(self) -> str:
-        return f"Store({self._backend.where()!r})"
+        return f"Store({self._backend.where()!r})" + (f".adapter({self._adapter!r})" if self._adapter else "")
+
+    def adapter(self, name: str) -> "Store":
+        """The versions of one LoRA adapter, with all the methods of a store. Its labels are its own."""
+        view = copy.copy(self)
+        view._adapter = _label(name, "An adapter's name")
+        view._log, view._bases = self._root.of(view._adapter), {}
+        return view
+
+    def adapters(self) -> dict[str, Version]:
+        """The newest version of each adapter."""
+        return {name: versions[-1] for name in self._root.adapters() if (versions := self.adapter(name).versions())}
 
     def publish(
         self,
@@ -58,11 +75,15 @@ class Store:
         rename: Callable[[str], str] | None = None,
         keep: Callable[[str], bool] | None = None,
         timeout: float = 600.0,
+        adapter: str | None = None,
+        config: Any = None,
     ) -> Version:
         """Add a version. Every rank of a sharded model calls this; one writes, and all get the result.
 
         `dtype` casts floats. `files` is a folder or hub model whose config and tokenizer go with the version.
+        `adapter` and `config` are those of `Publisher.publish`.
         """
+        store = self if adapter is None else self.adapter(adapter)
         label = _label(version)
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise UpdateRefused(f"dtype: expected a float dtype such as torch.bfloat16, got {dtype!r}.", Kind.STORE)
@@ -70,10 +91,21 @@ class Store:
         def deliver(specs: dict[str, Spec] | None, stream: TensorStream) -> Version:
             # A tied head is left out, as in a checkpoint. Any other second name of a tensor is kept.
             tensors = stream.with_tied_names(specs, lambda _, name: name != "lm_head.weight")[1] if specs else stream
-            side_files = huggingface.side_files(files) | huggingface.side_files(weights)
-            return self._publish(tensors, label, dtype, keyframe, side_files)
+            side_files = huggingface.side_files(files)
+            if isinstance(source, AdapterTensors):
+                # The base's config.json lets a server refuse an adapter that was trained on another model.
+                configs = {CONFIG_FILE: source.adapter_config, "config.json": stream.config}
+                side_files |= {
+                    name: json.dumps(each, indent=2, default=str).encode() for name, each in configs.items() if each
+                }
+            else:
+                side_files |= huggingface.side_files(weights)
+            return store._publish(tensors, label, dtype, keyframe, side_files)
 
-        return gather(weights, deliver, rename=rename, keep=keep, timeout=timeout)
+        source = (
+            AdapterTensors(weights, store._adapter, config, rename) if store._adapter else with_config(weights, config)
+        )
+        return gather(source, deliver, rename=rename, keep=keep, timeout=timeout)
 
     def import_dcp(
         self, path: str | os.PathLike[str], version: str | int, *, prefix: str | None = None, **options: Any
@@ -117,10 +149,13 @@ class Store:
         return None if route is None else Reader(self._backend).changes(route[1:])
 
     def export(self, label: str, folder: str | os.PathLike[str]) -> Path:
-        """Write a version as a Hugging Face folder, which must be new or empty."""
+        """Write a version as a Hugging Face or PEFT folder, which must be new or empty."""
         reader, chain = Reader(self._backend), self._chain(label)
         folder = Path(folder).expanduser().resolve()
-        huggingface.export(folder, reader.manifest(chain[-1]).specs, reader.tensors(chain), reader.files(chain[-1]))
+        specs, files = reader.manifest(chain[-1]).specs, reader.files(chain[-1])
+        if self._adapter:
+            files.pop("config.json", None)  # With it, transformers would take the folder for a whole model.
+        huggingface.export(folder, specs, reader.tensors(chain), files, is_adapter=bool(self._adapter))
         return folder
 
     def pin(self, label: str) -> None:
@@ -141,7 +176,8 @@ class Store:
 
     def verify(self, label: str | None = None) -> list[str]:
         """Rebuild one version or all, and give a line for each that is not sound. Holds one model in memory."""
-        self._log = Log(self._backend)  # Records that were sound when they were cached may not be now.
+        self._root = Log(self._backend)  # Records that were sound when they were cached may not be now.
+        self._log = self._root.of(self._adapter)
         log = self._log.read()
         problems = list(log.damaged.values()) if label is None else []
         held: dict[int | None, dict[str, torch.Tensor]] = {}
@@ -171,13 +207,14 @@ class Store:
     ) -> Version:
         log = self._log.read()
         log.refuse_taken(label)
-        base, chain = self._newest(log)
+        # A step changes all of an adapter, so each of its versions is stored whole.
+        base, chain = (None, []) if self._adapter else self._newest(log)
         writer = Writer(base, tensors, dtype)
         # Bound what a reader has to replay, in steps and in bytes.
         replay = sum(link.delta_size for link in chain[1:]) + writer.delta_size
         keyframe = keyframe or len(chain) >= self._keyframe_every or 2 * replay > writer.model_size
-        base = writer.commit(self._backend, self._log, label, keyframe, files)
-        self._bases = {base.record.folder: base}
+        base = writer.commit(self._backend, self._log, label, keyframe, files, self._adapter)
+        self._bases = {} if self._adapter else {base.record.folder: base}
         return base.record.version()
 
     def _newest(self, log: Snapshot) -> tuple[Base | None, list[Record]]:
@@ -205,7 +242,7 @@ class Store:
         return log.chain(log.find(_label(label)))
 
 
-def _label(version: str | int) -> str:
+def _label(version: str | int, what: str = "A label") -> str:
     label = str(version)
     # A lone surrogate, which Python makes of undecodable arguments, has no UTF-8 form.
     if (
@@ -213,5 +250,5 @@ def _label(version: str | int) -> str:
         or not 0 < len(label) <= MAX_LABEL
         or label.encode(errors="replace").decode() != label
     ):
-        raise UpdateRefused(f"A label is text of 1 to {MAX_LABEL} characters, got {version!r:.80}.", Kind.STORE)
+        raise UpdateRefused(f"{what} is text of 1 to {MAX_LABEL} characters, got {version!r:.80}.", Kind.STORE)
     return label

@@ -72,11 +72,13 @@ class Writer:
             self._specs[name].nbytes if blob is None else len(blob) for name, blob in self._blobs.items()
         )
 
-    def commit(self, backend: Backend, log: Log, label: str, keyframe: bool, files: Mapping[str, bytes]) -> Base:
+    def commit(
+        self, backend: Backend, log: Log, label: str, keyframe: bool, files: Mapping[str, bytes], adapter: str | None
+    ) -> Base:
         keyframe = keyframe or self._base is None
         name = f"{int(time.time())}-{secrets.token_hex(8)}"
         try:
-            manifest, size = self._write(backend, f"data/{name}", keyframe, files)
+            manifest, size = self._write(backend, f"{log.data}/{name}", keyframe, files)
             record = Record(
                 number=0,
                 label=label,
@@ -89,13 +91,14 @@ class Writer:
                 base=None,
                 delta_size=self.delta_size,
                 model_size=self.model_size,
+                adapter=adapter,
             )
             return Base(log.append(record, self._base.record if self._base else None), manifest, self._tensors)
         except BaseException:
             # The record may exist despite the error. If the log cannot be read, leave the folder for a prune.
             with suppress(UpdateRefused):
                 if all(record.folder != name for record in log.read().records.values()):
-                    backend.remove_folder(f"data/{name}")
+                    backend.remove_folder(f"{log.data}/{name}")
             raise
 
     def _write(

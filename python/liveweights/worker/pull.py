@@ -32,7 +32,7 @@ _BUCKET_BYTES = 4 << 20  # Small enough to be still in the CPU's cache when it i
 def store_feed(source: StoredSource, transaction: Transaction) -> Iterator[Feed]:
     log, backend = msgspec.json.decode(source.records, type=Snapshot), open_log(source.url).backend
     target, spool = log.listed[-1], Spool(backend)
-    reader, contents, manifest = Reader(backend, spool), transaction.served.contents, transaction.served.survey.manifest
+    reader, contents, manifest = Reader(backend, spool), transaction.before, transaction.intake.manifest
 
     def buckets(takes_deltas: bool) -> Iterator[Bucket]:
         try:
@@ -48,7 +48,9 @@ def store_feed(source: StoredSource, transaction: Transaction) -> Iterator[Feed]
     with spool.hold():
         stored = reader.manifest(target)
         expected = _served_digest(stored, manifest)
-        takes_deltas = transaction.staging.method == "plan" and None not in (expected, contents.digest)
+        takes_deltas = (
+            not target.adapter and transaction.staging.method == "plan" and None not in (expected, contents.digest)
+        )
         yield Feed(buckets=buckets(takes_deltas), specs=stored.specs, digest=expected, config=_config(reader, target))
 
 
