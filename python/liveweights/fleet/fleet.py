@@ -18,6 +18,7 @@ from liveweights.fleet.history import History
 from liveweights.fleet.local import connected
 from liveweights.fleet.member import RUNNING, SERVING, MemberState, MemberStatus
 from liveweights.fleet.members import Members
+from liveweights.fleet.resources import default_resources
 from liveweights.fleet.router import Router
 from liveweights.fleet.slot import Slot, SlotConfig
 from liveweights.fleet.supervisor import Supervisor
@@ -32,6 +33,7 @@ _JOIN_ATTEMPTS = 3
 class Fleet(Publisher):
     """Starts `size` servers of a model, each in a placement group with `resources`, and returns once all serve.
 
+    By default a server gets one CPU and, where Ray has GPUs, one of those for each of its ranks.
     `flags` and `env` are those of `ServerProcess`, which `launch` may stand in for. A server that starts later gets
     the current version from `store`, or without one from a copy that this process keeps. One that has not answered
     for `silence` seconds is restarted. `servers` lists those in service, and is the fleet's to change.
@@ -58,13 +60,12 @@ class Fleet(Publisher):
         patience: float | None = None,
     ) -> None:
         super().__init__([], transport, delta, timeout=timeout, min_servers=min_servers, patience=patience)
-        self._resources = dict({"CPU": 1} if resources is None else resources)
         _check_size(size)
-        _check_amounts({"silence": silence} | {f"resources[{name!r}]": n for name, n in self._resources.items()})
-        if not self._resources:
+        _check_amounts({"silence": silence} | {f"resources[{name!r}]": n for name, n in (resources or {}).items()})
+        if resources is not None and not resources:
             raise UpdateRefused('resources: expected what one server needs, such as {"GPU": 1}.')
         self.store = None if store is None else os.fspath(store)
-        self._history = History(self.store)
+        self._history = History(self.store, self._sender.adapters)
 
         def connect(url: str) -> Server:
             self._supervisor.prefetch(server := Server(url, api_key, timeout))
@@ -72,10 +73,11 @@ class Fleet(Publisher):
 
         keyed = (*flags, f"--api-key={api_key}") if api_key else flags
         start = functools.partial(launch, model_path, *keyed, env=env, timeout=timeout)
-        config = SlotConfig(launch=start, resources=self._resources, silence=silence, connect=connect)
         with contextlib.ExitStack() as parts:
             self._is_local = parts.enter_context(connected(address))
             parts.callback(super().close)
+            self._resources = dict(resources or default_resources(flags, ray.cluster_resources()))
+            config = SlotConfig(launch=start, resources=self._resources, silence=silence, connect=connect)
             self._members = Members(config, lambda servers: setattr(self, "servers", servers))
             self._router = parts.enter_context(contextlib.closing(Router(self._members, timeout)))
             self.pool = self._supervisor = Supervisor(self, self._members, self._history, transport)
@@ -126,29 +128,38 @@ class Fleet(Publisher):
         """
         return self._router.generate(prompts, max_lag, sampling)
 
-    def pull(self, version: str | None = None, store: str | None = None, in_flight: InFlight = "keep") -> Receipt:
+    def pull(
+        self,
+        version: str | None = None,
+        store: str | None = None,
+        in_flight: InFlight = "keep",
+        *,
+        adapter: str | None = None,
+    ) -> Receipt:
         """Have the servers load a version from a store: by default the newest of the fleet's."""
         if (location := store or self.store) is None:
             raise UpdateRefused("store is needed, since this fleet was started without one.", Kind.STORE)
         with self.exclusive():
-            receipt = super().pull(version, location, in_flight)
-            self._history.record_stored(receipt, location)
+            receipt = super().pull(version, location, in_flight, adapter=adapter)
+            if adapter is None:
+                self._history.record_stored(receipt, location)
             self._members.advance(receipt)
             return receipt
 
-    def rollback(self, in_flight: InFlight = "keep") -> Receipt:
+    def rollback(self, in_flight: InFlight = "keep", *, adapter: str | None = None) -> Receipt:
         """Undo the last update. A server that did not take it with the rest leaves service until it has caught up."""
         members = self._members
         with self.exclusive():
-            serving = members.that_are(*SERVING)
-            if members.took_last_update.isdisjoint(serving):
+            serving, took_it = members.that_are(*SERVING), members.took_last_update.get(adapter, set())
+            if took_it.isdisjoint(serving):
                 raise Conflict("There is nothing to roll back: no running server took the last update.", Kind.ROLLBACK)
-            if not self._history.previous:
+            if adapter is None and not self._history.previous:
                 raise Conflict("There is nothing to roll back: a later update took the fleet's copy.", Kind.ROLLBACK)
-            members.take_out_of_service(member for member in serving if member not in members.took_last_update)
+            members.take_out_of_service(member for member in serving if member not in took_it)
             members.expect_change()
-            receipt = super().rollback(in_flight)
-            self._history.record_rollback(receipt)
+            receipt = super().rollback(in_flight, adapter=adapter)
+            if adapter is None:
+                self._history.record_rollback(receipt)
             members.advance(receipt)
             return receipt
 

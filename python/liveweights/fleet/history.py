@@ -7,6 +7,7 @@ from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors
 from liveweights.protocol import Receipt, Role, Status, StoreSource
 from liveweights.store import Store
+from liveweights.trainer.adapters import Adapters
 from liveweights.trainer.catchup import Goal
 
 _CHECKPOINT = Goal(partial=True)
@@ -16,20 +17,28 @@ _CHECKPOINT = Goal(partial=True)
 class History:
     """Owns the version that the fleet serves in each role, and the one before it. It changes under the update lock.
 
-    As on a server, the previous version lasts until the next update starts to write.
+    As on a server, the previous version lasts until the next update starts to write. The publisher keeps the adapters'.
     """
 
-    def __init__(self, store: str | None) -> None:
-        self.store = store
+    def __init__(self, store: str | None, adapters: Adapters) -> None:
+        self.store, self.adapters = store, adapters
+        adapters.keeps_removals = True
         self.current: dict[Role, Goal] = {"target": _CHECKPOINT, "draft": _CHECKPOINT}
         self.previous: dict[Role, Goal] = {}
         if store is not None and (versions := Store(store).versions()):
             label = versions[-1].label
             self.current["target"] = Goal(label=label, stored=StoreSource(url=store, version=label), partial=True)
+        for name, newest in (Store(store).adapters() if store is not None else {}).items():
+            stored = StoreSource(url=str(store), version=newest.label)
+            adapters.current[name] = Goal(adapter=name, label=newest.label, stored=stored)
 
-    def missing_from(self, status: Status) -> dict[Role, Goal]:
+    def goals(self) -> list[tuple[Role, Goal]]:
+        """The current versions, in the order in which a new server gets them."""
+        return [*self.current.items(), *(("target", goal) for goal in self.adapters.current.values())]
+
+    def missing_from(self, status: Status) -> list[Goal]:
         """The current versions that a server does not serve."""
-        return {role: goal for role, goal in self.current.items() if not _is_on(goal, status, role)}
+        return [goal for role, goal in self.goals() if not is_on(goal, status, role)]
 
     def learn_checkpoint(self, status: Status) -> None:
         """Until the first update, the fleet's version is whatever its first server started on."""
@@ -70,7 +79,9 @@ class History:
         self.current[receipt.role] = replace(goal, label=receipt.version, digest=receipt.digest)
 
 
-def _is_on(goal: Goal, status: Status, role: Role) -> bool:
+def is_on(goal: Goal, status: Status, role: Role) -> bool:
+    if goal.adapter:
+        return goal.has_adapter(status)
     if goal.label is None or role not in status.models:  # The fleet has no version for this role.
         return True
     model = status.models[role]

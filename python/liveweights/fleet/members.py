@@ -19,9 +19,9 @@ class Members:
     def __init__(self, config: SlotConfig, announce: Callable[[list[Server]], None]) -> None:
         self.slots: list[Slot] = []
         self.step = 0
-        """How many publishes, pulls and rollbacks of the target model the fleet has been through."""
-        self.took_last_update: set[Member] = set()
-        """Those that took it together and from the same version, so that a rollback leads them all back there."""
+        """How many publishes, pulls and rollbacks of the target model or of an adapter the fleet has been through."""
+        self.took_last_update: dict[str | None, set[Member]] = {}
+        """By adapter, or None for the base: those that took it from the same version, to which a rollback leads."""
         self.changed = threading.Condition()
         self.closed = False
         self._config, self._announce = config, announce
@@ -78,16 +78,17 @@ class Members:
     def advance(self, receipt: Receipt) -> None:
         """Count an update, and confirm the servers that took it from the fleet's previous version."""
         with self.changed:
-            step, self.took_last_update = self.step + (receipt.role == "target"), set()
+            step = self.step + (receipt.role == "target")
+            together = self.took_last_update[receipt.adapter] = set()
             for member in self.that_are(*RUNNING):
                 member.error, member.failed_catch_ups = receipt.failed.get(member.server.url), 0
                 if member.state in SERVING:
                     took_it = member.server.url not in receipt.failed
                     # A server that lagged has skipped versions, and its rollback would skip them again.
                     if took_it and member.step == self.step:
-                        self.took_last_update.add(member)
+                        together.add(member)
                     member.step = step if took_it else member.step
-                    member.move(MemberState.CURRENT if member in self.took_last_update else MemberState.UNCONFIRMED)
+                    member.move(MemberState.CURRENT if member in together else MemberState.UNCONFIRMED)
             self.step = step
             self.notify()
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from liveweights.errors import LiveWeightsError, ServerUnavailable
-from liveweights.fleet.history import History
+from liveweights.fleet.history import History, is_on
 from liveweights.fleet.member import NOT_CURRENT, RUNNING, SERVING, Member, MemberState
 from liveweights.fleet.members import Members
 from liveweights.protocol import AbortRequest, Done, PublishOptions, Pull, Receipt, Status
@@ -15,6 +15,7 @@ from liveweights.trainer.catchup import catch_up
 from liveweights.trainer.channels import Channels, Transport
 from liveweights.trainer.client import Quorum, Server, frozen, poll
 from liveweights.trainer.publisher import Publisher
+from liveweights.trainer.recovery import as_adapter
 from liveweights.trainer.sender import Publication
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,9 @@ class Supervisor:
 
     def send(self, update: Publication, send: Callable[[Publication], Receipt]) -> Receipt:
         history, role = self._history, update.options.role
-        if history.store is not None and role == "target":
+        if update.options.adapter:
+            receipt = send(update)
+        elif history.store is not None and role == "target":
             history.record_stored(receipt := send(update), history.store)
         else:
             copy, update.tensors = history.copy_in_passing(role, update.manifest, update.tensors)
@@ -123,9 +126,10 @@ class Supervisor:
             self._members.notify()
 
     def _catch_up(self, statuses: dict[Member, Status]) -> None:
-        for role, goal in self._history.current.items():
-            behind = [member for member, status in statuses.items() if role in self._history.missing_from(status)]
-            self._members.took_last_update.difference_update(behind)
+        for role, goal in self._history.goals():
+            if not (behind := [member for member, status in statuses.items() if not is_on(goal, status, role)]):
+                continue
+            self._members.took_last_update.get(goal.adapter, set()).difference_update(behind)
             targets = {member.server: statuses[member] for member in behind}
             quorum, options = self._quorum(list(targets)), PublishOptions(role=role, owner=self._publisher.owner)
             # Channels of its own leave the broadcast group of the fleet's updates as it is.
@@ -136,20 +140,21 @@ class Supervisor:
 
     def _confirm(self, member: Member, before: Status, status: Status) -> None:
         """Put a member into service if it has the fleet's version. Otherwise decide whether it may stay in it."""
-        missing = self._history.missing_from(status).values()
+        missing = self._history.missing_from(status)
         if not missing and self._sleeps_alike(member, status):
             member.step, member.error, member.failed_catch_ups = self._members.step, None, 0
             member.move(MemberState.CURRENT)
             return
-        wanted = self._history.current["target"]
+        wanted = next(iter(missing), self._history.current["target"])
+        served, which = as_adapter(status, wanted.adapter), f" of {wanted.adapter!r}" if wanted.adapter else ""
         member.failed_catch_ups += 1
         member.error = member.error or (
-            f'It serves version "{status.version}" with digest {status.digest}. '
+            f'It serves version "{served.version}"{which} with digest {served.digest}. '
             f'The fleet serves "{wanted.label}" with digest {wanted.digest}.'
         )
         if member.step is not None and any(goal.partial and not goal.stored for goal in missing):
             member.restart()  # The version builds on the checkpoint, which only a new server holds.
-        elif member.step == self._members.step or status.models != before.models:
+        elif member.step == self._members.step or (status.models, status.adapters) != (before.models, before.adapters):
             # One that only lags stays in service. This one may serve weights that the fleet never has.
             member.move(MemberState.JOINING)
 
