@@ -1,4 +1,7 @@
-"""GRPO on SmolLM2-135M-Instruct, with rollouts from a real SGLang server: learn to reply with one given word."""
+"""GRPO on SmolLM2-135M-Instruct, with rollouts from a real SGLang server: learn to reply with one given word.
+
+With --lora it trains an adapter, and each step swaps only that.
+"""
 
 import argparse
 import random
@@ -7,6 +10,7 @@ from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
 
+import peft
 import torch
 from matplotlib.figure import Figure
 from rich.progress import track
@@ -23,6 +27,8 @@ WORDS = (  # noqa: SIM905
     "cloud night money glass train tree book fire king door bird rain"
 ).split()
 LEARNING_RATE = 5e-5
+LORA_RATE, LORA_RANK = 1e-3, 16
+LORA_MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 PROMPTS, GROUP, MAX_TOKENS, CLIP = 4, 8, 4, 0.2
 
 
@@ -39,10 +45,14 @@ def reward(text: str, word: str) -> float:
     return (1 + len(word) / len(text)) / 2 if word in text.lower() else 0.0
 
 
-def roll_out(engine: ColocatedEngine, rng: random.Random) -> tuple[list[Completion], torch.Tensor]:
+def roll_out(
+    engine: ColocatedEngine, rng: random.Random, adapter: str | None = None
+) -> tuple[list[Completion], torch.Tensor]:
     """A group of completions for each of a few words, and their rewards, a row for each group."""
     words = rng.sample(WORDS, PROMPTS)
-    rollouts = engine.generate([PROMPT.format(word) for word in words], n=GROUP, max_new_tokens=MAX_TOKENS)
+    rollouts = engine.generate(
+        [PROMPT.format(word) for word in words], n=GROUP, max_new_tokens=MAX_TOKENS, lora_path=adapter
+    )
     return rollouts, torch.tensor([reward(c.text, words[i // GROUP]) for i, c in enumerate(rollouts)]).view(-1, GROUP)
 
 
@@ -106,19 +116,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--lora", action="store_true", help="train a LoRA adapter, and leave the base as it is")
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be 1 or more")
 
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    optimizer, rng, steps = make_optimizer(model), random.Random(args.seed), []
+    flags, adapter, rate = ["--random-seed", args.seed], None, LEARNING_RATE
+    if args.lora:
+        torch.manual_seed(args.seed)  # For the adapter's first values.
+        config = peft.LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules=LORA_MODULES)
+        model, adapter, rate = peft.get_peft_model(model, config), "policy", LORA_RATE
+        flags += ["--enable-lora", "--max-lora-rank", LORA_RANK, "--lora-target-modules", *LORA_MODULES]
+    optimizer, rng, steps = make_optimizer(model, rate), random.Random(args.seed), []
     print("Starting the server...", flush=True)
-    with ColocatedEngine(MODEL, "--random-seed", args.seed, keep_copy=False) as engine:
+    with ColocatedEngine(MODEL, *flags, keep_copy=False) as engine:
         for version in track(range(args.steps), "GRPO"):
             started = time.perf_counter()
-            engine.update_weights(model, version)
+            engine.update_weights(model, version, adapter=adapter)
             synced = time.perf_counter()
-            rollouts, rewards = roll_out(engine, rng)
+            rollouts, rewards = roll_out(engine, rng, adapter)
             assert {label for c in rollouts for label in c.versions} == {str(version)}
             seconds = time.perf_counter() - started
 
@@ -134,7 +151,7 @@ def main() -> None:
                 flush=True,
             )
 
-    plot(steps, path := Path("out", f"grpo-seed{args.seed}.png"))
+    plot(steps, path := Path("out", f"grpo{'-lora' * args.lora}-seed{args.seed}.png"))
     means, gaps, noises, syncs, times = zip(*steps, strict=True)
     print(f"Reward: first {means[0]:.2f}, last {means[-1]:.2f}")
     print(f"Served logprobs against the trainer's: {mean(gaps):.3f} a token, {max(gaps):.3f} in the worst step")

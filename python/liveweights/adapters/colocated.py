@@ -13,6 +13,7 @@ from liveweights.core.hostcopy import HostCopy
 from liveweights.errors import Conflict, ServerUnavailable
 from liveweights.gather import TensorStream, Weights, gather
 from liveweights.protocol import InFlight, Receipt
+from liveweights.trainer.frozen import Frozen, parse_frozen
 from liveweights.trainer.publisher import Publisher
 from liveweights.trainer.sender import Specs, checked
 
@@ -58,20 +59,28 @@ class ColocatedEngine:
         *,
         rename: Callable[[str], str] | None = None,
         keep: Callable[[str], bool] | None = None,
+        frozen: Frozen = None,
+        adapter: str | None = None,
     ) -> Receipt:
         """As `Publisher.publish`. With a sharded model, the other ranks call that on `url` meanwhile."""
-        publish = functools.partial(self.publisher.publish, version=version, partial=partial, in_flight=in_flight)
+        publish = functools.partial(
+            self.publisher.publish, version=version, partial=partial, in_flight=in_flight, frozen=frozen
+        )
 
         def publish_a_copy(specs: Specs, stream: TensorStream) -> Receipt:
             assert self._copy is not None
             manifest = self.publisher.manifest()
             # A second copy, since a refusal must leave the first as it is.
-            pairs = HostCopy().put_all(checked(manifest, specs, stream, partial=partial)[1], manifest)
+            pairs = HostCopy().put_all(
+                checked(manifest, specs, stream, partial=partial, prefixes=parse_frozen(frozen))[1], manifest
+            )
             receipt = publish(pairs)
             self._copy.adopt(part for name, tensor in pairs for part in manifest.split(name, tensor))
             return receipt
 
         with self._watched():
+            if adapter is not None:  # The publisher keeps its copy.
+                return publish(weights, rename=rename, keep=keep, adapter=adapter)
             if self._copy is None:
                 self._last = publish(weights, rename=rename, keep=keep)
             else:
@@ -90,7 +99,7 @@ class ColocatedEngine:
                 self.publisher.wake()
 
     def restart(self) -> None:
-        """Replace the server, dead or alive, by one at the same URL that serves the last `update_weights`."""
+        """Replace the server, dead or alive, by one at the same URL that serves the last weights and adapters."""
         if self._last is not None and self._copy is None:
             raise Conflict(f'With keep_copy=False there is no copy of version "{self._last.version}" to restart on.')
         self.process.stop()
@@ -99,6 +108,10 @@ class ColocatedEngine:
             if self._last is not None and self._copy:
                 with self._watched():
                     self.publisher.publish(list(self._copy.items()), self._last.version, partial=True)
+            for adapter in self.publisher.adapters():
+                with self._watched():
+                    if behind := self.publisher.level(adapter=adapter).behind:
+                        raise Conflict(f"The new server did not take the adapter {adapter!r}: {behind[self.url]}")
         except BaseException:
             self.process.stop()  # It would go on serving the checkpoint.
             raise

@@ -38,7 +38,12 @@ class Completion(msgspec.Struct, kw_only=True, frozen=True):
 
 
 def generate_request(
-    prompts: Sequence[Prompt], *, priority: int | None = None, top_logprobs: int = 0, **sampling: Any
+    prompts: Sequence[Prompt],
+    *,
+    priority: int | None = None,
+    top_logprobs: int = 0,
+    lora_path: str | None = None,
+    **sampling: Any,
 ) -> dict[str, Any]:
     """The body for a batch of prompts. `sampling` holds SGLang's parameters, such as `n` and `max_new_tokens`."""
     if isinstance(prompts, str) or not len(prompts):
@@ -54,6 +59,7 @@ def generate_request(
     return body | {
         "sampling_params": sampling,
         "priority": priority,
+        "lora_path": lora_path,
         "return_logprob": True,
         "top_logprobs_num": top_logprobs,
         "return_prompt_token_ids": True,

@@ -12,6 +12,7 @@ from torchrl.modules.llm.backends.vllm.base import RLvLLMEngine
 from liveweights.adapters.completion import Completion, Prompt
 from liveweights.adapters.sampler import Sampler, Servers
 from liveweights.errors import UpdateRefused
+from liveweights.gather.quantize import Quantizers
 from liveweights.protocol import Receipt, Status
 
 
@@ -36,8 +37,9 @@ class Engine(RLvLLMEngine, RLSGLangEngine):
         return sum(status.dp_size for status in self.publisher.statuses().values() if isinstance(status, Status))
 
     def get_model_metadata(self) -> dict[str, tuple[torch.dtype, torch.Size]]:
-        """Checkpoint names and whole shapes, with the served dtype."""
-        return {name: (spec.dtype, torch.Size(spec.shape)) for name, spec in self.publisher.manifest().specs.items()}
+        """Checkpoint names and whole shapes, with the served dtype. A quantized weight is listed as a float one."""
+        specs = Quantizers.of(self.publisher.manifest()).plain.specs
+        return {name: (spec.dtype, torch.Size(spec.shape)) for name, spec in specs.items()}
 
     def get_master_address(self) -> str:
         """The first server's, since no caller has a group to join."""

@@ -16,6 +16,7 @@ from liveweights.core.hostcopy import HostCopy
 from liveweights.core.tensors import Spec, dtype_name, parse_dtype
 from liveweights.errors import Kind, LiveWeightsError, ServerUnavailable, UpdateRefused, some
 from liveweights.gather import Weights
+from liveweights.gather.quantize import Quantizers
 from liveweights.protocol import Receipt, Status
 
 # vLLM's names for sampling parameters, where SGLang has others.
@@ -58,7 +59,7 @@ class Client:
 
     def get_server_info(self) -> dict[str, Any]:
         """The part of vLLM's configuration that TRL reads. With no `lora_config`, it sends adapters merged."""
-        specs = self.publisher.manifest().specs.values()
+        specs = Quantizers.of(self.publisher.manifest()).plain.specs.values()
         dtype = dtype_name(max(specs, key=lambda spec: math.prod(spec.shape)).dtype)
         return {
             "model_config": {"dtype": dtype, "logprobs_mode": "processed_logprobs", "return_sampling_mask": False},
@@ -98,7 +99,7 @@ class Client:
         try:
             specs = {name: Spec(tuple(shape), parse_dtype(dtype)) for name, dtype, shape in metadata}
             if "rename" not in self._options and "keep" not in self._options:
-                self.publisher.manifest().check(specs)
+                Quantizers.of(self.publisher.manifest()).plain.check(specs)
             if self._is_updating:
                 self._is_whole = True
                 for name, tensor in named_params:

@@ -3,13 +3,13 @@
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
 from liveweights.cli import doctor, status, store
-from liveweights.cli.options import DEFAULT_URL, Key, Urls, describe
+from liveweights.cli.options import DEFAULT_URL, Adapter, Key, Urls, describe
 from liveweights.protocol import InFlight, Receipt, Role
 
 if TYPE_CHECKING:
@@ -22,7 +22,9 @@ app.add_typer(store.app, name="store")
 app.command("status")(status.show)
 app.command("doctor")(doctor.doctor)
 
-Checkpoint = Annotated[str, typer.Argument(help="A checkpoint folder, or a model's name on the hub.")]
+Checkpoint = Annotated[
+    str, typer.Argument(help="A checkpoint folder, or a model's name on the hub. With --adapter, PEFT's folder.")
+]
 Policy = Annotated[InFlight, typer.Option(help="What running requests do at the commit.")]
 Tags = Annotated[list[str] | None, typer.Option("--tag", help="weights, kv_cache or cuda_graph. By default, all.")]
 
@@ -49,16 +51,19 @@ def push(
     role: Role = "target",
     in_flight: Policy = "keep",
     api_key: Key = None,
+    adapter: Adapter = None,
 ) -> None:
     """Serve a checkpoint, all or nothing."""
     from liveweights.transport.disk import Checkpoint
 
     with _publisher(url, api_key) as publisher:
         publisher.status()
+        label = version or Path(os.path.abspath(checkpoint)).name
+        if adapter is not None:
+            return _report(publisher.publish(checkpoint, label, partial, role, in_flight, adapter=adapter))
         files = Checkpoint(checkpoint)
         with Progress(BarColumn(), DownloadColumn(), TransferSpeedColumn(), transient=True) as bar:
             task = bar.add_task("", total=sum(tensor.nbytes for tensor in files.tensors.values()))
-            label = version or Path(os.path.abspath(checkpoint)).name
             receipt = publisher.publish(
                 files, label, partial, role, in_flight, progress=lambda size: bar.advance(task, size)
             )
@@ -66,11 +71,13 @@ def push(
 
 
 @app.command()
-def verify(checkpoint: Checkpoint, url: Urls = None, role: Role = "target", api_key: Key = None) -> None:
+def verify(
+    checkpoint: Checkpoint, url: Urls = None, role: Role = "target", api_key: Key = None, adapter: Adapter = None
+) -> None:
     """Compare serving memory with a checkpoint. Lists the tensors that differ, and then exits with 1."""
     with _publisher(url, api_key) as publisher:
         publisher.status()
-        different = publisher.verify(checkpoint, role)
+        different = publisher.verify(checkpoint, role, adapter=adapter)
     print(
         "\n".join([*different, f"{len(different)} tensors differ."]) if different else "Every tensor of it is served."
     )
@@ -78,10 +85,22 @@ def verify(checkpoint: Checkpoint, url: Urls = None, role: Role = "target", api_
 
 
 @app.command()
-def rollback(url: Urls = None, in_flight: Policy = "keep", api_key: Key = None) -> None:
+def rollback(url: Urls = None, in_flight: Policy = "keep", api_key: Key = None, adapter: Adapter = None) -> None:
     """Undo the last update."""
     with _publisher(url, api_key) as publisher:
-        _report(publisher.rollback(in_flight))
+        _report(publisher.rollback(in_flight, adapter=adapter))
+
+
+@app.command()
+def remove_adapter(
+    name: Annotated[str, typer.Argument(help="As requests give it in lora_path.")],
+    url: Urls = None,
+    in_flight: Annotated[Literal["drain", "abort"], typer.Option(help="What its running requests do.")] = "drain",
+    api_key: Key = None,
+) -> None:
+    """Stop serving a LoRA adapter."""
+    with _publisher(url, api_key) as publisher:
+        print(publisher.remove_adapter(name, in_flight))
 
 
 @app.command()
@@ -91,10 +110,11 @@ def pull(
     store: Annotated[str | None, typer.Option(help="As the server sees it. By default, the one it follows.")] = None,
     in_flight: Policy = "keep",
     api_key: Key = None,
+    adapter: Adapter = None,
 ) -> None:
     """Have the server load a version from a store."""
     with _publisher(url, api_key) as publisher:
-        _report(publisher.pull(version, store, in_flight))
+        _report(publisher.pull(version, store, in_flight, adapter=adapter))
 
 
 @app.command()

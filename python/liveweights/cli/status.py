@@ -15,9 +15,9 @@ from rich.text import Text
 
 from liveweights.cli.options import DEFAULT_URL, Key, Urls, printable
 from liveweights.errors import Kind, LiveWeightsError, UpdateRefused
-from liveweights.protocol import MAX_SECONDS, Status
+from liveweights.protocol import MAX_SECONDS, Following, Status
 from liveweights.trainer.client import Server, poll
-from liveweights.trainer.recovery import ServedVersion, fleet_version
+from liveweights.trainer.recovery import ServedVersion, as_adapter, fleet_version
 
 Answers = Mapping[Server, Status | LiveWeightsError]
 
@@ -77,37 +77,62 @@ def _json(answers: Answers) -> bytes:
 
 
 def _table(answers: Answers) -> Table:
-    fleet = fleet_version(answer for answer in answers.values() if isinstance(answer, Status))
+    """Under each server are the adapters that any of them has or follows."""
+    statuses = [answer for answer in answers.values() if isinstance(answer, Status)]
+    adapters = {name for s in statuses for name in (*s.adapters, *(s.following.adapters if s.following else ()))}
+    fleet, of_adapters = (
+        fleet_version(statuses),
+        {name: fleet_version(statuses, None, name) for name in sorted(adapters)},
+    )
     table = Table(box=None, pad_edge=False)
     for heading in ("server", "version", "digest", "memory", "last pause", "lag", "update"):
         table.add_column(heading, overflow="fold")
     for server, answer in answers.items():
         name = _text(server.url.removeprefix("http://"))
-        if isinstance(answer, Status):
-            table.add_row(name, *map(_text, _cells(answer, fleet)))
-        else:
+        if not isinstance(answer, Status):
             table.add_row(name, _text("wrong key" if answer.kind == Kind.KEY else "no answer", "red"))
+            continue
+        table.add_row(name, *map(_text, _model_cells(answer, fleet)))
+        for adapter, version in of_adapters.items():
+            table.add_row(_text(f"  adapter {adapter}"), *map(_text, _adapter_cells(answer, adapter, version)))
     return table
 
 
-def _cells(status: Status, fleet: ServedVersion) -> list[str | None]:
+def _model_cells(status: Status, fleet: ServedVersion) -> list[str | None]:
     released = [tag for tag, state in status.memory.items() if state == "released"]
-    update, following = status.transaction, status.following
+    return [
+        f"{status.version} (dummy)" if status.models["target"].dummy else status.version,
+        status.digest,
+        f"released: {', '.join(released)}" if released else status.weights,
+        *_progress(status, None, status.following, fleet),
+    ]
+
+
+def _adapter_cells(status: Status, name: str, fleet: ServedVersion) -> list[str | None]:
+    served, following = status.adapters.get(name), status.following and status.following.adapters.get(name)
+    status = as_adapter(status, name)
+    memory = f"rank {served.rank}{', pinned' * served.pinned}" if served else "absent"
+    return [status.version, status.digest, memory, *_progress(status, name, following, fleet)]
+
+
+def _progress(
+    status: Status, adapter: str | None, following: Following | None, fleet: ServedVersion
+) -> list[str | None]:
+    """The last three columns. An adapter's first version has no row while it is staged, so the model's shows it."""
     if following and following.error:
         lag = f"stuck: {following.error}"
-    elif following and following.newest is None:
+    elif following and following.newest is None and not following.adapters:
         lag = "empty store"
     elif following and following.behind:
         lag = f"{following.behind} behind"
     else:
         lag = "level" if fleet.is_on(status) else "differs"
+    last, update = status.last, status.transaction
+    row = update.adapter if update and update.adapter in status.adapters else None
     return [
-        f"{status.version} (dummy)" if status.models["target"].dummy else status.version,
-        status.digest,
-        f"released: {', '.join(released)}" if released else status.weights,
-        f"{status.last.pause_seconds * 1000:.1f} ms" if status.last else None,
+        f"{last.pause_seconds * 1000:.1f} ms" if last and last.adapter == adapter else None,
         lag,
-        f"{update.phase} {update.version or ''}, {update.seconds:.0f} s" if update else None,
+        f"{update.phase} {update.version or ''}, {update.seconds:.0f} s" if update and row == adapter else None,
     ]
 
 

@@ -12,8 +12,8 @@ from rich.table import Column, Table
 from rich.text import Text
 from typer.core import TyperGroup
 
-from liveweights.cli.options import printable
-from liveweights.errors import Kind, UpdateRefused
+from liveweights.cli.options import Adapter, printable
+from liveweights.errors import Kind, UpdateRefused, some
 
 if TYPE_CHECKING:
     from liveweights.store import Store
@@ -38,13 +38,18 @@ Options = Annotated[str, typer.Option(metavar="JSON", help="Passed to the fsspec
 
 
 @app.command("list")
-def list_versions(location: Location, storage_options: Options = "{}") -> None:
-    """List versions, oldest first."""
+def list_versions(location: Location, storage_options: Options = "{}", adapter: Adapter = None) -> None:
+    """List versions, oldest first: the model's, and then each adapter's."""
     numbers = (Column(title, justify="right", no_wrap=True) for title in ("size", "changed", "age"))
     table = Table(Column("version", overflow="fold"), Column("digest", no_wrap=True), *numbers, "", box=None)
-    for version in _not_empty(location, storage_options).versions():
+    rows = [
+        (name + each.label, each)
+        for name, store in _parts(location, storage_options, adapter)
+        for each in store.versions()
+    ]
+    for label, version in rows:
         table.add_row(
-            Text(printable(version.label)),
+            Text(printable(label)),
             version.digest,
             decimal(version.size),
             f"{version.changed:.2%}",
@@ -62,9 +67,10 @@ def prune(
         float, typer.Option(min=0, metavar="SECONDS", help="Also remove unfinished writes that are this old.")
     ] = 86400,
     storage_options: Options = "{}",
+    adapter: Adapter = None,
 ) -> None:
     """Drop all but the newest and the pinned versions."""
-    dropped = _not_empty(location, storage_options).prune(keep, abandoned_after=abandoned_after)
+    dropped = _not_empty(location, storage_options, adapter).prune(keep, abandoned_after=abandoned_after)
     typer.echo(f"Versions dropped: {len(dropped)}.")
 
 
@@ -73,13 +79,17 @@ def verify(
     location: Location,
     version: Annotated[str | None, typer.Argument(help="Only this version.")] = None,
     storage_options: Options = "{}",
+    adapter: Adapter = None,
 ) -> None:
     """Rebuild every version and check it. Exits with 1 if any is damaged."""
-    store = _open(location, storage_options)
-    if problems := store.verify(version):
+    store = _open(location, storage_options, adapter)
+    # A store that cannot be listed still has its damage reported.
+    problems = store.verify(version)
+    parts = [] if problems or version is not None else _parts(location, storage_options, adapter)
+    if problems := problems + [name + problem for name, part in parts if name for problem in part.verify()]:
         typer.echo("\n".join(map(printable, problems)), err=True)
         raise typer.Exit(1)
-    count = len(_not_empty(location, storage_options).versions()) if version is None else 1
+    count = sum(len(part.versions()) for _, part in parts) or 1
     typer.echo(f"Versions checked: {count}. None is damaged.")
 
 
@@ -89,40 +99,51 @@ def export(
     version: Label,
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     storage_options: Options = "{}",
+    adapter: Adapter = None,
 ) -> None:
     """Write a version as a Hugging Face folder."""
-    typer.echo(f"Exported {version!r} to {_open(location, storage_options).export(version, folder)}.")
+    typer.echo(f"Exported {version!r} to {_open(location, storage_options, adapter).export(version, folder)}.")
 
 
 @app.command()
-def pin(location: Location, version: Label, storage_options: Options = "{}") -> None:
+def pin(location: Location, version: Label, storage_options: Options = "{}", adapter: Adapter = None) -> None:
     """Keep a version through every prune."""
-    _open(location, storage_options).pin(version)
+    _open(location, storage_options, adapter).pin(version)
     typer.echo(f"Pinned {version!r}.")
 
 
 @app.command()
-def unpin(location: Location, version: Label, storage_options: Options = "{}") -> None:
+def unpin(location: Location, version: Label, storage_options: Options = "{}", adapter: Adapter = None) -> None:
     """Let a prune drop a version again."""
-    _open(location, storage_options).unpin(version)
+    _open(location, storage_options, adapter).unpin(version)
     typer.echo(f"Unpinned {version!r}.")
 
 
-def _open(location: str, storage_options: str) -> "Store":
+def _open(location: str, storage_options: str, adapter: str | None) -> "Store":
     from liveweights.store import Store  # It brings torch, which --help should not wait for.
 
     try:
         options = {**json.loads(storage_options)}
     except (ValueError, TypeError) as error:
         raise UpdateRefused(f"--storage-options: expected a JSON object ({error}).", Kind.STORE) from error
-    return Store(location, options)
+    store = Store(location, options)
+    return store if adapter is None else store.adapter(adapter)
 
 
-def _not_empty(location: str, storage_options: str) -> "Store":
+def _parts(location: str, storage_options: str, adapter: str | None) -> list[tuple[str, "Store"]]:
+    """The model and every adapter, or only the one that is named. Each has what is printed before its labels."""
+    store = _open(location, storage_options, adapter)
+    if adapter is None and (names := store.adapters()):
+        return [("", store), *((f"{name}: ", store.adapter(name)) for name in names)]
+    return [("", _not_empty(location, storage_options, adapter))]
+
+
+def _not_empty(location: str, storage_options: str, adapter: str | None) -> "Store":
     """A mistyped path must not pass for a store in good order."""
-    store = _open(location, storage_options)
+    store = _open(location, storage_options, adapter)
     if not store.versions():
-        raise UpdateRefused(f"{store} has no versions.", Kind.STORE)
+        hint = f" Give --adapter one of {some(map(repr, known))}." if (known := store.adapters()) else ""
+        raise UpdateRefused(f"{store} has no versions.{hint}", Kind.STORE)
     return store
 
 
