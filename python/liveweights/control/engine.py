@@ -16,6 +16,7 @@ _PUBLISHER_METHODS: dict[str, Callable[..., Any]] = {
     "publish_weights": Publisher.publish,
     "verify_weights": Publisher.verify,
     "rollback_weights": Publisher.rollback,
+    "remove_adapter": Publisher.remove_adapter,
     "weight_status": Publisher.status,
     "pull_weight_version": Publisher.pull,
     "sleep": Publisher.sleep,
