@@ -8,7 +8,6 @@ It needs no SGLang: the model is a toy with fused weights, of 12 * hidden**2 byt
 
 import argparse
 import contextlib
-import importlib
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -63,8 +62,7 @@ class Bench:
         entries = table.compare(rows(live, new), device, size).entries
         assert len(entries) == (live.view(torch.int16) != new.view(torch.int16)).sum()
         yield "Kernel: exchange that journal", self.seconds(lambda: table.exchange([entries]))
-        swap = importlib.import_module("liveweights.core.device").swap
-        yield "Kernel: exchange a shadow", self.seconds(lambda: swap(rows(live, spare), device))
+        yield "Kernel: exchange a shadow", self.seconds(lambda: table.swap(rows(live, spare), device))
 
     def updates(self) -> Rows:
         sparse = {name: stepped(tensor) for name, tensor in self.first.items()}

@@ -31,7 +31,8 @@ def interpreting():
         return call
 
     scan, compare = alone(device.scan), alone(device.compare, table.Compared._make)
-    return mock.patch.multiple(table, scan=scan, copy=scan, compare=compare, exchange=alone(device.exchange))
+    exchange, swap = alone(device.exchange), alone(device.swap)
+    return mock.patch.multiple(table, scan=scan, copy=scan, compare=compare, exchange=exchange, swap=swap)
 
 
 def sharing(device):

@@ -170,6 +170,15 @@ def copy_rows(table: Any) -> None:
 
 
 @njit(nogil=True, cache=True)
+def swap_rows(table: Any) -> None:
+    for job in table:
+        memory = carray(pointer(job[MEMORY]), job[RUN], np.uint8)
+        source = carray(pointer(job[SOURCE]), job[RUN], np.uint8)
+        for at in range(job[RUN]):
+            memory[at], source[at] = source[at], memory[at]
+
+
+@njit(nogil=True, cache=True)
 def stream(source: Any, target: Any, count: Any) -> None:
     """Copy bytes around the cache. Lines that another core has just read are slow to take back from its cache."""
     _stream(source, target, count)

@@ -15,7 +15,7 @@ from liveweights.core import kernels, words
 from liveweights.core.kernels import COLUMNS, MEMORY, PITCH, ROWS, RUN, SOURCE, SOURCE_PITCH, Array
 from liveweights.core.words import DENSE, most_words
 
-__all__ = ["DENSE", "Compared", "compare", "copies", "copy", "exchange", "most_words", "of", "scan", "warm_up"]
+__all__ = ["DENSE", "Compared", "compare", "copies", "copy", "exchange", "most_words", "of", "scan", "swap", "warm_up"]
 
 CPU = torch.device("cpu")
 
@@ -78,6 +78,14 @@ def exchange(chunks: Sequence[torch.Tensor]) -> None:
             words.exchange(chunk.numpy().view(np.uint64))
 
 
+def swap(table: Array, device: torch.device) -> None:
+    """Exchange the bytes of each row's source and memory, for rows of one run."""
+    if device.type == "cpu":
+        kernels.swap_rows(table)
+    else:
+        _triton().swap(table, device)
+
+
 def warm_up(device: torch.device) -> None:
     """Compile or load the kernels now. In an update that would hold the GIL, and in a commit all generation."""
     old, new = torch.zeros(2, dtype=torch.uint8, device=device), torch.ones(2, dtype=torch.uint8, device=device)
@@ -85,6 +93,7 @@ def warm_up(device: torch.device) -> None:
     exchange([compare(table, device, 1).entries])
     scan(table, device)
     copy(table, device)
+    swap(table, device)
 
 
 def _triton() -> Any:

@@ -8,12 +8,9 @@ from typing import Protocol
 import torch
 from torch import UntypedStorage
 
-from liveweights.core import pages
+from liveweights.core import pages, table
 from liveweights.core.tensors import as_bytes
 from liveweights.errors import Kind, UpdateRefused
-
-# Small enough to stay in the cache on a CPU, and to need no spare memory to speak of on a device.
-_EXCHANGE_BYTES = {"cpu": 256 << 10, "cuda": 64 << 20}
 
 
 class Borrower(Protocol):
@@ -49,7 +46,6 @@ class Shadow:
         self.borrower: Borrower | None = None
         self._in_background = in_background
         self._spares: dict[UntypedStorage, UntypedStorage] = {}
-        self._scratch: dict[torch.device, torch.Tensor] = {}
         self._unpin: list[Callable[[], object]] = []
 
     def __call__(self, live: UntypedStorage) -> UntypedStorage:
@@ -61,9 +57,6 @@ class Shadow:
             return
         on_host = [storage for storage in new if "cpu" in (storage.device.type, self.device.type)]
         try:
-            # Now, so that a commit needs no memory and cannot fail for the lack of it.
-            for device in {storage.device for storage in new} - self._scratch.keys():
-                self._scratch[device] = _empty(_EXCHANGE_BYTES["cpu" if device.type == "cpu" else "cuda"], device)
             spares = {live: _empty(live.nbytes(), live.device).untyped_storage() for live in set(new) - set(on_host)}
             spares.update(zip(on_host, self._allocate_on_host(on_host), strict=True))
         except (OSError, torch.OutOfMemoryError, torch.cuda.CudaError) as error:
@@ -114,16 +107,9 @@ class Shadow:
         if self.swaps:
             self.swap(storages)
             return
-        for storage in storages:
-            scratch = self._scratch[storage.device]
-            step = len(scratch)
-            for live, spare in zip(as_bytes(storage).split(step), as_bytes(self(storage)).split(step), strict=True):
-                old = scratch[: len(live)].copy_(live)
-                live.copy_(spare, non_blocking=True)
-                spare.copy_(old, non_blocking=True)
-        # The next to touch the shadow is a helper thread, on another stream or on the host.
-        for device in {storage.device for storage in storages} - {torch.device("cpu")}:
-            torch.accelerator.current_stream(device).synchronize()
+        for device in {storage.device for storage in storages}:
+            places = [(s.data_ptr(), self(s).data_ptr(), s.nbytes()) for s in storages if s.device == device]
+            table.swap(table.copies(*zip(*places, strict=True)), device)
 
     def vacate(self, storages: Sequence[UntypedStorage]) -> None:
         """At a release, point the storages at fresh huge pages, which a resume fills faster than their own pages."""
@@ -143,7 +129,6 @@ class Shadow:
         # After a swap, live storages share a mapping with the spares, so dropping those would not unmap it.
         pages.give_back(spare for spare in self._spares.values() if spare.device.type == "cpu")
         self._spares.clear()
-        self._scratch.clear()
 
     def _allocate_on_host(self, lives: Sequence[UntypedStorage]) -> list[UntypedStorage]:
         spares = pages.allocate([live.nbytes() for live in lives])
