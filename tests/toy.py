@@ -6,6 +6,8 @@ from torch import nn
 
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import Spec
+from liveweights.worker.proof import Unfit
+from liveweights.worker.twin import hollowed
 
 VOCABULARY, PADDED, LAYERS = 100, 128, 2
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
@@ -33,6 +35,7 @@ def manifest(hidden=64, strict=True):
 def started(checkpoint, make=None, **arguments):
     """A cold start."""
     model = (make or Toy)(**{"hidden": len(checkpoint[NORM])} | arguments)
+    model.started_on = checkpoint
     model.load(checkpoint.items())
     model.pack()
     return model
@@ -46,8 +49,14 @@ def token(checkpoint, kind="plain", size=1):
 class Toy:
     """A `worker.model.Model`. Kind "derived" computes a tensor as it loads, and "repacked" changes one after loading.
 
-    "packed for good" does that too, and like most of SGLang's quantization methods cannot undo it.
+    "repacked" has no twin, so its own loader writes it in place. "packed for good" has one, and like most of SGLang's
+    quantization methods cannot undo its packing.
     """
+
+    def __new__(cls, *given, **named):
+        model = super().__new__(cls)
+        model.again = lambda: cls(*given, **named)
+        return model
 
     def __init__(self, hidden=64, rank=0, size=1, kind="plain", device="cpu"):
         self.hidden, self.rank, self.size, self.kind = hidden, rank, size, kind
@@ -79,6 +88,23 @@ class Toy:
             elif name == NORM:
                 self.root.get_parameter(name).data.copy_(tensor)
                 self.derive()
+
+    def blank(self):
+        if self.kind == "repacked":
+            raise Unfit("It can be built only once.")
+        made = []
+        hollowed(lambda: made.append(self.again()) or made[0].root, self.root)
+        return made[0]
+
+    def checkpoint(self, names):
+        return [(name, self.started_on[name]) for name in names]
+
+    def methods(self, module):
+        return []
+
+    def pack_only(self, modules):
+        if self.root.model.norm in modules:
+            self.pack()
 
     def derive(self):
         if self.kind == "derived":

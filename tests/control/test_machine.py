@@ -11,7 +11,7 @@ from tests.standin import StandIn
 SERVERS = {
     "plan": {},
     "two replicas that copy": {"replicas": 2, "commit": "copy"},
-    "loader": {"kind": "derived"},
+    "twin": {"kind": "packed for good"},
     "in place": {"kind": "repacked"},
 }
 

@@ -19,7 +19,7 @@ BEGIN, END, DISK = "/begin_weight_update", "/end_weight_update", "/update_weight
 O = toy.Q.replace("q_proj", "o_proj")  # noqa: E741
 
 
-@pytest.fixture(scope="module", params=[{"tp": 2}, {"replicas": 2, "kind": "derived"}], ids=["tp2", "dp2 by loader"])
+@pytest.fixture(scope="module", params=[{"tp": 2}, {"replicas": 2, "kind": "packed for good"}], ids=["tp2", "dp2 twin"])
 def running(request):
     with StandIn(timeout=300, **request.param) as server:
         yield server

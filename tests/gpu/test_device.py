@@ -16,7 +16,7 @@ from liveweights.core.digest import Job, scan
 from liveweights.core.tensors import Feed, Piece, as_bytes
 from liveweights.errors import UpdateRefused
 from liveweights.transport import tensor
-from liveweights.worker import loading
+from liveweights.worker import by_twin
 from liveweights.worker.model import all_storages
 from tests import toy
 from tests.core.test_digest import FLOATS, random_bits, stage_cut
@@ -112,7 +112,7 @@ def test_a_sparse_step_waits_in_the_journal_and_keeps_its_rollback_over_a_refusa
 
 
 @DEVICES
-@pytest.mark.parametrize("model", [{"kind": "derived"}, {"make": Requantized}], ids=["loader", "in place"])
+@pytest.mark.parametrize("model", [{"kind": "derived"}, {"make": Requantized}], ids=["derived", "twin"])
 def test_a_captured_graph_sees_derived_and_requantized_tensors(device, model):
     world = World(device=device, swaps=False, **model)
     replay = capture(world)
@@ -153,7 +153,7 @@ def test_the_shadow_is_where_it_was_asked_for_and_goes_with_a_release(device, sh
 @DEVICES
 @pytest.mark.parametrize("kind", ["plain", "derived"])
 def test_staging_runs_on_a_side_stream_while_the_graph_replays(device, kind, monkeypatch):
-    monkeypatch.setattr(loading, "BATCH_BYTES", 1)
+    monkeypatch.setattr(by_twin, "BATCH_BYTES", 1)
     old, new = cold(A, kind=kind), cold(B, kind=kind)
     world = World(device=device, kind=kind, swaps=False)
     replay, streams, seen = capture(world), [], []

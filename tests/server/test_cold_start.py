@@ -49,8 +49,8 @@ def test_llama(server, update, cold, a, b):
     [
         pytest.param("qwen3", 1, "plan", marks=pytest.mark.slow),
         ("qwen3_moe", 2, "plan"),
-        pytest.param("gemma2", 1, "loader", marks=pytest.mark.slow),
-        ("deepseek_v3", 1, "loader"),
+        pytest.param("gemma2", 1, "plan", marks=pytest.mark.slow),
+        ("deepseek_v3", 1, "plan"),
     ],
 )
 def test_family(make_version, family, tp_size, staging):

@@ -11,8 +11,8 @@ from tests.worker.world import World
 A, B = toy.weights(0), toy.weights(1)
 
 
-def as_if_quantized(world):
-    """Start-up tries no quantized loader, and so does not know whether it repacks."""
+def without_a_twin(world):
+    """As under offloading, where start-up makes no twin and so does not know whether the model repacks."""
     for served in world.served:
         served.survey, served.method = Survey.blind(served.survey.manifest), "in_place"
     return world
@@ -21,7 +21,7 @@ def as_if_quantized(world):
 @pytest.mark.parametrize("kind", ["plain", "repacked", "packed for good"])
 @pytest.mark.parametrize("quantized", [False, True])
 def test_an_abort_before_any_write_leaves_the_weights_as_they_were(kind, quantized):
-    world = as_if_quantized(World(2, kind)) if quantized else World(2, kind)
+    world = without_a_twin(World(2, kind)) if quantized else World(2, kind)
     world.begin(partial=True, framing=Framing.BEGIN)
     world.abort()
     assert world.state.weights == "ready"
@@ -47,7 +47,7 @@ def test_a_sender_that_wrote_by_itself_and_died_leaves_damage(kind, knows_digest
 @pytest.mark.parametrize(("kind", "quantized"), [("repacked", False), ("packed for good", False), ("repacked", True)])
 @pytest.mark.parametrize("order", [1, -1])
 def test_unframed_buckets_are_repacked_once_and_never_served_half_way(kind, quantized, order):
-    world = as_if_quantized(World(2, kind)) if quantized else World(2, kind)
+    world = without_a_twin(World(2, kind)) if quantized else World(2, kind)
     for seed in (1, 2):
         expected = toy.weights(seed - 1)
         for name, tensor in list(toy.weights(seed).items())[::order]:
@@ -66,7 +66,7 @@ def test_post_processing_that_is_asked_for_after_the_last_bucket_does_not_run_ag
 
 
 def test_a_bucket_with_no_quantized_tensor_is_served_at_once():
-    world = as_if_quantized(World(kind="repacked"))
+    world = without_a_twin(World(kind="repacked"))
     specs = world.served[0].survey.manifest.specs
     specs[toy.NORM] = specs[toy.NORM]._replace(dtype=torch.int32)
     world.update({toy.Q: B[toy.Q]}, unframed=True)
@@ -75,7 +75,7 @@ def test_a_bucket_with_no_quantized_tensor_is_served_at_once():
 
 
 def test_unframed_buckets_to_a_quantized_model_that_does_not_repack_are_served_at_once():
-    world = as_if_quantized(World())
+    world = without_a_twin(World())
     world.update({toy.Q: B[toy.Q]}, unframed=True)
     assert world.state.weights == "ready"
     assert world.serves(A | {toy.Q: B[toy.Q]})

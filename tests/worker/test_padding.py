@@ -33,7 +33,7 @@ class Padded(toy.Toy):
 
 
 @pytest.mark.parametrize(
-    ("size", "kind", "method"), [(1, "plain", "plan"), (2, "plain", "plan"), (2, "derived", "loader")]
+    ("size", "kind", "method"), [(1, "plain", "plan"), (2, "plain", "plan"), (2, "derived", "plan")]
 )
 def test_padded_rows_are_staged_read_back_and_rolled_back(size, kind, method):
     world = World(size, kind, make=Padded)

@@ -9,7 +9,7 @@ from liveweights.core import delta, pages
 from liveweights.core.tensors import Patch, Spec
 from liveweights.errors import Conflict, UpdateRefused
 from liveweights.states import Framing
-from liveweights.worker import loading
+from liveweights.worker import by_twin, in_place
 from tests import toy
 from tests.worker.world import Given, World, digest_of_checkpoint, pieces
 
@@ -20,8 +20,9 @@ STAGED = {
     "plan, swap": {},
     "plan, journal": {"swaps": False, "shadow": "journal"},
     "plan, host shadow": {"swaps": False, "shadow": "host"},
-    "loader, swap": {"kind": "derived"},
-    "loader, copy": {"kind": "derived", "swaps": False},
+    "derived, journal": {"kind": "derived", "swaps": False},
+    "twin, swap": {"kind": "packed for good"},
+    "twin for all, journal": {"kind": "packed for good", "swaps": False, "staging": "loader"},
 }
 IN_PLACE = {"repacked": {"kind": "repacked"}, "in place by plan": {"staging": "in_place"}}
 
@@ -69,7 +70,7 @@ def test_whole_and_partial_updates_equal_a_cold_start(options, size, updates):
 
 @ways(STAGED)
 def test_nothing_shows_before_the_commit_and_a_rollback_undoes_it(options, monkeypatch):
-    monkeypatch.setattr(loading, "BATCH_BYTES", 1)
+    monkeypatch.setattr(by_twin, "BATCH_BYTES", 1)
     world = World(2, **options)
     addresses, before = world.addresses(), world.status
     world.begin()
@@ -90,7 +91,7 @@ def test_nothing_shows_before_the_commit_and_a_rollback_undoes_it(options, monke
 
 @ways(STAGED)
 def test_a_dense_steps_rollback_lasts_until_the_shadow_is_written(options, monkeypatch):
-    monkeypatch.setattr(loading, "BATCH_BYTES", 1)
+    monkeypatch.setattr(by_twin, "BATCH_BYTES", 1)
     world = World(**options)
     world.update(B)
     with pytest.raises(UpdateRefused, match="expected shape"):
@@ -140,7 +141,7 @@ def test_the_senders_memory_is_free_once_a_bucket_is_staged(options):
 
 @ways(IN_PLACE)
 def test_a_stream_that_breaks_off_in_place_damages_until_all_is_sent(options, monkeypatch):
-    monkeypatch.setattr(loading, "BATCH_BYTES", 1)
+    monkeypatch.setattr(in_place, "BATCH_BYTES", 1)
     world = World(2, **options)
     with pytest.raises(UpdateRefused, match="NaN"):
         world.update(changed(B, toy.NORM, float("nan")))
@@ -189,7 +190,7 @@ def test_a_delta_cannot_bring_in_nan(optional):
     assert world.serves(A)
 
 
-@ways({"loader": STAGED["loader, swap"]} | IN_PLACE)
+@ways(IN_PLACE)
 def test_a_delta_needs_a_plan_and_a_shadow(options):
     with pytest.raises(UpdateRefused, match="a delta needs a copy plan"):
         World(**options).update(patches(A, A))
@@ -250,8 +251,9 @@ class Requantized(toy.Toy):
         self.root.model.norm.weight = nn.Parameter(self.root.model.norm.weight.roll(-1), requires_grad=False)
 
 
-def test_post_processing_keeps_the_addresses_that_graphs_hold():
-    world = World(make=Requantized, swaps=False)
+@pytest.mark.parametrize("kind", ["plain", "repacked"], ids=["twin", "no twin"])
+def test_post_processing_keeps_the_addresses_that_graphs_hold(kind):
+    world = World(kind=kind, make=Requantized, swaps=False)
     captured, addresses = world.models[0].root.model.norm.weight.data, world.addresses()
     world.update(B)
     assert world.serves(B)

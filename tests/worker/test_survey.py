@@ -37,6 +37,18 @@ class Tiny:
 
     unpack = derive = pack
 
+    def pack_only(self, modules):
+        """Nor here."""
+
+    def blank(self):
+        return Tiny(self.load_a)
+
+    def methods(self, module):
+        return []
+
+    def checkpoint(self, names):
+        return []
+
 
 def on_a_thread(root, a, b):
     with ThreadPoolExecutor(1) as pool:
@@ -72,9 +84,9 @@ LOADERS = {
     "reorders rows": (lambda root, a, b: [root.a.data[i].copy_(a[3 - i]) for i in range(4)], "plan", True),
     "pads its rows": (lambda root, a, b: root.both.view(4, 12)[:, 1:7].copy_(a), "plan", True),
     "pads two in one": (lambda root, a, b: root.wide[:, :6].copy_(torch.cat([a, b])), "plan", True),
-    "interleaves rows": (lambda root, a, b: [root.both[i::2].copy_(t) for i, t in enumerate((a, b))], "loader", True),
+    "interleaves rows": (lambda root, a, b: [root.both[i::2].copy_(t) for i, t in enumerate((a, b))], "plan", True),
     "interleaves columns": (lambda root, a, b: root.both.view(4, 12)[:, ::2].copy_(a), "loader", False),
-    "derives": (derives, "loader", True),
+    "derives": (derives, "plan", True),
     "computes": (lambda root, a, b: root.a.data.copy_(a + 1), "loader", False),
     "transposes": (lambda root, a, b: root.a.data.view(6, 4).copy_(a.t()), "loader", False),
     "takes a part": (lambda root, a, b: root.a.data[:2].copy_(a[:2]), "loader", False),
@@ -82,9 +94,9 @@ LOADERS = {
     "goes through a temporary": (lambda root, a, b: root.a.data.copy_(torch.empty(4, 6).copy_(a)), "loader", False),
     "goes through numpy": (lambda root, a, b: root.a.data.copy_(torch.from_numpy(a.numpy())), "loader", False),
     "changes it after copying": (changes_after_copying, "loader", False),
-    "rebinds": (rebinds, "in_place", False),
-    "keeps the tensor": (lambda root, a, b: setattr(root, "extra", a), "in_place", False),
-    "keeps a number": (lambda root, a, b: setattr(root, "number", float(a[0, 0])), "in_place", False),
+    "rebinds": (rebinds, "plan", True),
+    "keeps the tensor": (lambda root, a, b: setattr(root, "extra", a), "loader", False),
+    "keeps a number": (lambda root, a, b: setattr(root, "number", float(a[0, 0])), "loader", False),
     "fails": (fails, "in_place", False),
 }
 
@@ -113,7 +125,9 @@ def test_the_trace_finds_a_ranks_rows_and_columns():
     assert not traced.computed
 
 
-@pytest.mark.parametrize(("kind", "method"), [("plain", "plan"), ("derived", "loader"), ("repacked", "in_place")])
+@pytest.mark.parametrize(
+    ("kind", "method"), [("derived", "plan"), ("packed for good", "loader"), ("repacked", "in_place")]
+)
 def test_ranks_agree_and_are_left_as_they_were(kind, method):
     world = World(2, kind)
     assert [found.method for found in world.surveys] == [method] * 2
@@ -123,7 +137,7 @@ def test_ranks_agree_and_are_left_as_they_were(kind, method):
 
 
 def test_one_ranks_odd_loader_decides_for_all():
-    world = World(2, make=lambda kind, **rest: toy.Toy(kind="derived" if rest["rank"] else "plain", **rest))
+    world = World(2, make=lambda kind, **rest: toy.Toy(kind="packed for good" if rest["rank"] else "plain", **rest))
     assert [found.method for found in world.surveys] == ["loader"] * 2
 
 

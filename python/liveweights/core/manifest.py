@@ -4,7 +4,7 @@ import difflib
 import functools
 import itertools
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +28,9 @@ FUSED = {
 }
 # transformers' fused experts, whose first axis is the expert, and the modules of one expert that each stacks.
 FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# What a quantized module's values are called, and the tensors beside them that say what they mean.
+_VALUES = ("weight", "weight_packed", "qweight")
+_SCALES = ("weight_scale_inv", "weight_scale", "scales", "scale")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +58,48 @@ class Manifest:
     @functools.cached_property
     def fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest(msgspec.json.encode(self.to_wire()))
+
+    @functools.cached_property
+    def quantization(self) -> Mapping[str, Any]:
+        """The `quantization_config` in effect. Empty for a server that quantizes bf16 weights itself."""
+        places = (self.overrides, self.config, self.config.get("text_config") or {})
+        return next(filter(None, (place.get("quantization_config") for place in places)), {})
+
+    @functools.cached_property
+    def scales(self) -> dict[str, list[str]]:
+        """For each quantized weight, the names of its scales."""
+        found = {}
+        for name, spec in self.specs.items():
+            module, _, leaf = name.rpartition(".")
+            if not is_plain_float(spec):
+                beside = [f"{module}.{scale}" for scale in _SCALES] if leaf in _VALUES else []
+                beside += [f"{name}_scale_inv", f"{name}_scale", f"{name.removesuffix('_blocks')}_scales"]
+                if scales := [each for each in dict.fromkeys(beside) if each in self.specs]:
+                    found[name] = scales
+        return found
+
+    @functools.cached_property
+    def with_its_scales(self) -> dict[str, list[str]]:
+        """From the name of a quantized weight or of one of its scales, to all of those names."""
+        return {name: [weight, *scales] for weight, scales in self.scales.items() for name in (weight, *scales)}
+
+    def as_fp8(self) -> dict[str, Spec]:
+        """Every matrix in FP8, if the server expects FP8 blocks and started on a bf16 folder, as under verl."""
+        if not self.quantization.get("weight_block_size") or self.scales:
+            return {}
+        matrices = {
+            name: spec for name, spec in self.specs.items() if len(spec.shape) == 2 and name.endswith(".weight")
+        }
+        return {name: Spec(spec.shape, torch.float8_e4m3fn) for name, spec in matrices.items()}
+
+    def with_scales(self, served: Mapping[str, torch.dtype]) -> "Manifest":
+        """What such a server takes. `served` has the dtype of the memory that each matrix is loaded into."""
+        specs, block = dict(self.specs), self.quantization["weight_block_size"]
+        for name, spec in self.as_fp8().items():
+            if name in served and served[name].is_floating_point and served[name].itemsize == 1:
+                blocks = tuple(-(-length // size) for length, size in zip(spec.shape, block, strict=True))
+                specs |= {name: spec, f"{name}_scale_inv": Spec(blocks, torch.float32)}
+        return replace(self, specs=specs)
 
     @functools.cached_property
     def without_aliases(self) -> "Manifest":
@@ -120,14 +165,20 @@ class Manifest:
             hints = [f"{name} (nearest: {self._nearest(name)})" for name in unknown[:3]]
             self._refuse_if_strict(f"Not in the model: {some([*hints, *unknown[3:]])}.", Kind.NAME)
 
-    def check_complete(self, names: Collection[str]) -> None:
-        absent = self.required.difference(names)
+    def check_complete(self, names: Collection[str], but: Set[str] = frozenset()) -> None:
+        absent = self.required.difference(names, but)
         if missing := absent and absent.difference(part for name in names for part in self.parts(name)):
             self._refuse_if_strict(
                 f"{len(missing)} of {len(self.required)} tensors are missing: {some(sorted(missing))}. "
                 "Send them all, or say that the update is partial.",
                 Kind.INCOMPLETE,
             )
+
+    def check_scales(self, names: Collection[str]) -> None:
+        """In a partial update, new quantized values must not meet the old scales."""
+        for name in sorted(self.scales.keys() & names):
+            if missing := [scale for scale in self.scales.get(name, ()) if scale not in names]:
+                raise UpdateRefused(f"{name} came without its scale, {some(missing)}.", Kind.INCOMPLETE)
 
     def check_config(self, config: Mapping[str, Any]) -> None:
         """Refuse weights that were trained to compute something else than this server will. {} is never refused."""
@@ -172,6 +223,11 @@ class Manifest:
             config=info.config,
             overrides=info.overrides,
         )
+
+
+def is_static_scale(name: str) -> bool:
+    """A scale of activations. It comes from calibration, so a trainer has none to send."""
+    return name.endswith((".input_scale", ".k_scale", ".v_scale"))
 
 
 def is_plain_float(spec: Spec) -> bool:

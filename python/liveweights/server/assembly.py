@@ -11,7 +11,8 @@ from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
 from liveweights.protocol import Role
 from liveweights.server.generation import SchedulerGeneration
 from liveweights.server.link import replica_count
-from liveweights.server.runners import RunnerModel, SchedulerRunners
+from liveweights.server.model import RunnerModel
+from liveweights.server.runners import SchedulerRunners
 from liveweights.server.saver import SchedulerSaver
 from liveweights.server.startup import likely_unused, load_format, startup_manifest
 from liveweights.settings import Settings
@@ -39,7 +40,7 @@ def build_manager(scheduler: Any) -> WeightManager:
         settings,
         tasks,
         SchedulerSaver(scheduler, [target, *drafts], device),
-        traceable=not runners.refusal and _loads_plainly(target, *drafts),
+        traceable=not runners.refusal and _weights_stay_put(),
         holds_addresses=get_server_args().enable_torch_compile,
         ranks_on_host=parallel.tp_size * replica_count() // parallel.nnodes,
         device_memory=_device_memory,
@@ -59,13 +60,10 @@ def _loaded(runners: list[Any], version: str | None, settings: Settings) -> Load
     )
 
 
-def _loads_plainly(*runners: Any) -> bool:
-    """Quantized loaders are not safe to try out, and rebalancing or offloading moves what a plan would record."""
+def _weights_stay_put() -> bool:
+    """Rebalancing experts or offloading moves what a plan would record."""
     arguments = get_server_args()
-    quantized = any(
-        getattr(runner.model, "quant_config", None) or runner.model_config.quantization for runner in runners
-    )
-    return not (quantized or arguments.enable_eplb or arguments.cpu_offload_gb > 0 or arguments.offload_group_size > 0)
+    return not (arguments.enable_eplb or arguments.cpu_offload_gb > 0 or arguments.offload_group_size > 0)
 
 
 def _device_memory() -> tuple[int, int]:

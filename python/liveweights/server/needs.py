@@ -115,6 +115,8 @@ NEEDS = [
     *each(LOADER, "restore_weights_before_loading(model, target_device)", "postprocess_weights(model, target_device)"),
     f"{LOADER}._prepare_weights(self, model_name_or_path, revision, fall_back_to_pt)",
     *each("model_loader.loader", "post_load_weights(model)", "RemoteModelLoader.save_model(model, model_path, url)"),
+    "model_loader.loader:_initialize_model(model_config, load_config, quant_config)",
+    "model_loader.loader:_get_quantization_config(model_config, load_config)",
     "model_loader.utils:set_default_torch_dtype(dtype)",
     "configs.load_config:LoadConfig(download_dir=)",
     *each("layers.vocab_parallel_embedding:VocabParallelEmbedding", "shard_indices", "num_embeddings_per_partition"),

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -11,13 +10,11 @@ import torch
 import torch.distributed as dist
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from sglang.srt.model_executor.model_runner_components.weight_updater import _unsupported_derived_weight_cache_error
-from sglang.srt.model_loader.loader import DefaultModelLoader, RemoteModelLoader, post_load_weights
-from sglang.srt.model_loader.utils import set_default_torch_dtype
+from sglang.srt.model_loader.loader import RemoteModelLoader
 from sglang.srt.runtime_context import get_model, get_parallel
 from sglang.srt.utils import init_custom_process_group
 from torch._C._distributed_c10d import Store
 
-from liveweights.core.tensors import NamedTensors
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.ops import Check
 from liveweights.protocol import Join
@@ -25,46 +22,6 @@ from liveweights.server.startup import load_format
 from liveweights.transport.groups import Group
 
 _ACTIONS = ("checksum", "snapshot", "reset_tensors", "compare", "raw_checksum")
-
-
-class RunnerModel:
-    """The models of one or more runners that load from the same checkpoint, and SGLang's steps of loading them.
-
-    It lives in a scheduler process. The manager calls it from the main thread or a helper, one call at a time.
-    """
-
-    def __init__(self, runners: Sequence[Any]) -> None:
-        self.runners = runners
-        self.modules = [runner.model for runner in runners]
-        self._device = torch.device(runners[0].device)
-
-    def load(self, tensors: NamedTensors) -> None:
-        if len(self.runners) > 1:
-            tensors = list(tensors)
-        self._on_each_model(lambda model: model.load_weights(tensors))
-
-    def unpack(self) -> None:
-        self._on_each_model(lambda model: DefaultModelLoader.restore_weights_before_loading(model, self._device))
-
-    def pack(self) -> None:
-        self._on_each_model(lambda model: DefaultModelLoader.postprocess_weights(model, self._device))
-
-    def derive(self) -> None:
-        for runner in self.runners:
-            with runner.weight_update_scope():
-                post_load_weights(runner.model)
-
-    def _on_each_model(self, step: Callable[[Any], object]) -> None:
-        """Run a step of loading with the dtype and configuration that it had at start-up."""
-        # SGLang's helper does not put the default dtype back after an exception.
-        default = torch.get_default_dtype()
-        try:
-            with torch.no_grad(), set_default_torch_dtype(self.runners[0].model_config.dtype):
-                for runner in self.runners:
-                    with runner.weight_update_scope():
-                        step(runner.model)
-        finally:
-            torch.set_default_dtype(default)
 
 
 class SchedulerRunners:

@@ -64,18 +64,23 @@ def _config(runner: Any) -> dict[str, Any]:
         return {}
 
 
-def _from_files(runner: Any) -> dict[str, Spec]:
+def checkpoint_folder(runner: Any) -> str | None:
+    """Where the tensors that it started on lie."""
     config = runner.model_config
     # These hold no weights or rank-local ones, and a dummy load must download nothing.
     if load_format(runner) in ("sharded_state", "remote", "remote_instance", "gguf") or (
         load_format(runner) == "dummy" and not os.path.isdir(config.model_path)
     ):
-        return {}
+        return None
+    loader = DefaultModelLoader(LoadConfig(download_dir=runner.load_config.download_dir))
+    return str(loader._prepare_weights(config.model_path, config.revision, True)[0])
+
+
+def _from_files(runner: Any) -> dict[str, Spec]:
     try:
-        loader = DefaultModelLoader(LoadConfig(download_dir=runner.load_config.download_dir))
-        return read_specs(loader._prepare_weights(config.model_path, config.revision, True)[0])
+        return read_specs(folder) if (folder := checkpoint_folder(runner)) else {}
     except Exception as error:  # SGLang reads more formats and places than a manifest can be taken from.
-        logger.info("No manifest in the files of %s: %s", config.model_path, error)
+        logger.info("No manifest in the files of %s: %s", runner.model_config.model_path, error)
         return {}
 
 

@@ -1,14 +1,15 @@
 """What the worker needs of a served model, and the walk over the tensors that it holds."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import UntypedStorage, nn
 
+from liveweights.core.digest import scan
 from liveweights.core.tensors import NamedTensors
+from liveweights.worker.plan import Span
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,18 @@ class Model(Protocol):
 
     def pack(self) -> None:
         """Post-process what was loaded. Not generally repeatable without `unpack`."""
+
+    def pack_only(self, modules: Sequence[nn.Module]) -> None:
+        """The same for these modules, without their children."""
+
+    def methods(self, module: nn.Module) -> Sequence[object]:
+        """The objects besides the module whose attributes its post-processing may change."""
+
+    def blank(self) -> "Model":
+        """The same model as its constructor leaves it, made with `twin.hollowed`."""
+
+    def checkpoint(self, names: Sequence[str]) -> NamedTensors:
+        """These tensors of the checkpoint that it started on."""
 
     def derive(self) -> None:
         """Refresh the tensors that `load` computes, after a write that bypassed it."""
@@ -60,29 +73,26 @@ def all_storages(modules: Sequence[nn.Module]) -> list[UntypedStorage]:
     return storages_of(all_tensors(modules))
 
 
-@contextlib.contextmanager
-def bindings_restored(modules: Sequence[nn.Module]) -> Iterator[Callable[[], bool]]:
-    """Put every attribute back afterwards. Yields a test of whether one has changed in a way that no shadow hides."""
-    holders = [(holder, dict(holder)) for holder in _holders(modules)]
-    tensors = [(holder, key, tensor, tensor.data) for holder, key, tensor in _slots(modules)]
+def span_of(tensor: torch.Tensor) -> Span:
+    """The bytes from a tensor's first element to its last, whatever its strides."""
+    start, size = int(tensor.storage_offset()), tensor.element_size()
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return Span(tensor.untyped_storage(), start * size, (start + last + 1) * size)
 
-    def moved() -> bool:
-        # A loader may keep a scale as a plain number.
-        return any(_place(holder.get(key)) != _place(data) for holder, key, _, data in tensors) or any(
-            isinstance(now, float) and repr(now) != repr(was.get(key))
-            for holder, was in holders
-            for key, now in holder.items()
-        )
 
-    try:
-        yield moved
-    finally:
-        for holder, was in holders:
-            holder.clear()
-            holder.update(was)
-        for _, _, tensor, data in tensors:
-            if _place(tensor) != _place(data):
-                tensor.data = data
+def layout_of(tensor: torch.Tensor) -> Hashable:
+    strides = tuple(stride * (length > 1) for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.shape, strides, tensor.dtype, tensor.device
+
+
+def fingerprints(spans: Sequence[Span]) -> list[int]:
+    """A hash of the bytes of each."""
+    return [result.digest for result in scan([span.reading() for span in spans])]
+
+
+def fingerprint_of(parameters: Sequence[torch.Tensor]) -> object:
+    """Stands for their layouts and their bytes."""
+    return list(map(layout_of, parameters)), fingerprints(list(map(Span.whole, storages_of(parameters))))
 
 
 class Addresses:
@@ -97,15 +107,7 @@ class Addresses:
             tensor = holder.get(key)
             if not isinstance(tensor, torch.Tensor) or tensor.untyped_storage() is home.untyped_storage():
                 continue
-            if _layout(tensor) == _layout(home):
+            if layout_of(tensor) == layout_of(home):
                 tensor.data = home.copy_(tensor.data)
             else:
                 logger.warning("An update changed the layout of a tensor %r. CUDA graphs must be captured again.", key)
-
-
-def _layout(tensor: torch.Tensor) -> object:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-
-
-def _place(tensor: object) -> object:
-    return isinstance(tensor, torch.Tensor) and (tensor.untyped_storage(), tensor.storage_offset(), _layout(tensor))

@@ -28,7 +28,8 @@ class PausedTransaction(Transaction):
         """`keeps_rollback` says that the shadow still holds the weights for a rollback."""
         super().__init__(begin, served, shadow, between_steps)
         self._keeps_rollback = keeps_rollback
-        self._missing, self._owed = set(served.needed), set[str]()
+        self._present, self._owed = set[str](), set[str]()
+        """Of the tensors that this rank needs, those that are staged. And all that must come again."""
         self._names_seen: set[str] = set()
         self._defers = False
         self._last: set[str] | None = None
@@ -60,15 +61,16 @@ class PausedTransaction(Transaction):
         if self._last is None:
             self._last = self._manifest_names(refusal.names or [_UNKNOWN])
         self._owed |= self._last
-        self._missing |= self._overwritten & self.served.needed
+        self._present -= self._overwritten
         self.intake.forget_ties()
 
     def recount(self) -> None:
         """From now on it is complete only if every tensor comes again."""
-        self._missing = set(self.served.needed)
+        self._present = set()
 
     def gaps(self) -> ops.Gaps:
-        return ops.Gaps(missing=len(self._missing), owed=heapq.nsmallest(SHOWN, self._owed))
+        missing = len(self.served.needed) - len(self._present)
+        return ops.Gaps(missing=missing, owed=heapq.nsmallest(SHOWN, self._owed))
 
     @contextlib.contextmanager
     def _bucket(self, sent_as: Collection[str]) -> Iterator[None]:
@@ -94,7 +96,7 @@ class PausedTransaction(Transaction):
         # A tensor that comes again with other values starts a new version, so all the others must come again too.
         if any(self.staging.checksum(name) != checksum for name, checksum in before.items()):
             self.recount()
-        self._missing -= names
+        self._present |= names & self.served.needed
         self._owed -= names - {_UNKNOWN}
         self._names_seen.update(sent_as)
 

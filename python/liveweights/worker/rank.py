@@ -103,7 +103,7 @@ class Rank:
             self.transaction = PausedTransaction(*parts, keeps_rollback=self._undo is not None)
         else:
             self.transaction = Transaction(*parts)
-        is_known = served.contents.digest is not None and served.survey.method != "in_place"
+        is_known = served.contents.digest is not None
         if begin.framing is Framing.BEGIN and served.condition == "ready" and not is_known:
             self.transaction.fingerprint = served.fingerprint()
 
@@ -115,7 +115,7 @@ class Rank:
             served.unpacked = None  # Nothing was undone or written, so post-processing would run a second time.
         # Where storage is swapped nobody holds an address, so lost weights cannot have come back this way.
         if whole and not self.shadow.swaps:
-            transaction.written.update(served.survey.manifest.specs or [EVERYTHING])
+            transaction.wrote(served.survey.manifest.specs or [EVERYTHING])
 
     def committed(self, transaction: Transaction, version: str | None, digest: str | None) -> None:
         """Record a commit that has succeeded on every rank."""
@@ -145,7 +145,7 @@ class Rank:
             self._undo = Undo(served, changes, changes.size, old)
             changes.keep_for_rollback()
         if not is_unframed:
-            served.unpaired.clear()
+            served.stop_waiting()
         self._forget_shared_digest(served)
         transaction.close()
         self.transaction = None

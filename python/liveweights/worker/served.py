@@ -1,6 +1,7 @@
 """A model as it is being served: how it loads, what is known of its values, and reading them back."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,9 +12,12 @@ from liveweights.core.digest import total
 from liveweights.core.manifest import is_plain_float
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.protocol import Condition, Digests, Method, Role, worst
-from liveweights.worker.model import Addresses, Model, storages_of
-from liveweights.worker.plan import Share, Span
-from liveweights.worker.survey import Survey, fingerprints
+from liveweights.worker.ledger import CHANGED
+from liveweights.worker.model import Addresses, Model, fingerprint_of
+from liveweights.worker.plan import Share
+from liveweights.worker.survey import Survey
+from liveweights.worker.twin import Group
+from liveweights.worker.waiting import Waiting
 
 # They are answered as JSON, at about 20 bytes each.
 MAX_VALUES = 1 << 26
@@ -46,10 +50,12 @@ class Served:
     condition: Condition = "ready"
     """A resume leaves it "unwritten", and a failed write in place "damaged". Both end once `unwritten` is empty."""
     unwritten: set[str] = field(default_factory=set)
-    unpaired: dict[str, torch.Tensor] = field(default_factory=dict)
-    """Tensors of unframed buckets that the loader takes only together with another, which has not come yet."""
+    waiting: Waiting = field(default_factory=Waiting)
+    """Tensors of unframed buckets that are loaded only together with others, which have not come yet."""
+    arrived: dict[Group, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """Their names, by the twin's groups."""
     unpacked: Addresses | None = None
-    """Set from the undoing of post-processing until it has run again, so that it never runs twice in a row."""
+    """Only without a twin. Set from the undoing of post-processing until it has run again, which it does once."""
     awaits_packing: bool = False
     """Whether unframed buckets have been loaded since post-processing last ran."""
     _can_unpack: bool | None = None
@@ -58,27 +64,29 @@ class Served:
     @functools.cached_property
     def needed(self) -> frozenset[str]:
         """The tensors that make this rank whole. With expert parallelism, a sender may give it no others."""
-        return self.survey.manifest.required - self.survey.plan.elsewhere
+        return self.survey.manifest.required - self.survey.elsewhere
 
     @functools.cached_property
     def _maybe_repacked(self) -> frozenset[str]:
-        """In a quantized checkpoint, the tensors of the quantized modules. In any other, those with no copy plan."""
+        """In a quantized checkpoint, the tensors of the quantized modules. In any other, all."""
         specs = self.survey.manifest.specs
         quantized = {name.rpartition(".")[0] for name, spec in specs.items() if not is_plain_float(spec)}
-        if quantized and not self.survey.plan.blocks:
-            return frozenset(name for name in self.needed if name.rpartition(".")[0] in quantized)
-        return self.needed - self.survey.plan.blocks.keys()
+        return frozenset(name for name in self.needed if not quantized or name.rpartition(".")[0] in quantized)
 
     @property
     def readable(self) -> bool:
-        """Whether every tensor can be read back out of serving memory, so that the model has a digest."""
-        return bool(self.survey.plan.blocks) and self.survey.manifest.required <= self.survey.plan.blocks.keys()
+        """Whether serving memory can be checked against every tensor, so that the model has a digest."""
+        return bool(self.survey.plan.blocks or self.survey.ledger)
 
     def lose(self, condition: Condition) -> None:
         """From now on the model is not served, until every tensor has been written again."""
         self.condition, self.unwritten = condition, set(self.needed or [EVERYTHING])
         self.contents = replace(self.contents, digest=None, not_rewritten=frozenset())
-        self.unpaired.clear()
+        self.stop_waiting()
+
+    def stop_waiting(self) -> None:
+        self.waiting.clear()
+        self.arrived.clear()
 
     def wrote(self, names: Iterable[str]) -> None:
         if self.unwritten:
@@ -106,16 +114,15 @@ class Served:
 
         Post-processing takes all tensors at once. So it runs, and the model is served again, when all have come.
         """
-        survey = self.survey
-        if self.unpacked or survey.method != "in_place" or names.isdisjoint(self._maybe_repacked):
+        if self.unpacked or self.survey.twin or names.isdisjoint(self._maybe_repacked):
             return
-        if survey.repacks or self._can_unpack:
+        if self._can_unpack:
             self.unpack()
         elif self._can_unpack is None:
             before = self.fingerprint()
             self.unpack()
             self._can_unpack = self.fingerprint() != before
-        if survey.repacks or self._can_unpack:
+        if self._can_unpack:
             self.unwritten |= self._maybe_repacked
             self.condition = worst([self.condition, "unwritten"])
         else:
@@ -123,21 +130,25 @@ class Served:
 
     def fingerprint(self) -> object:
         """Stands for the layout and the bytes of this rank's parameters, also where they have no digest."""
-        parameters = [parameter for module in self.model.modules for parameter in module.parameters()]
-        layouts = [(each.shape, each.stride(), each.dtype) for each in parameters]
-        return layouts, fingerprints(list(map(Span.whole, storages_of(parameters))))
+        return fingerprint_of([parameter for module in self.model.modules for parameter in module.parameters()])
 
     def read(self) -> Share | None:
         """This rank's share of the digest of what is in serving memory."""
-        return Share.sum(self.survey.plan.read(list(self.survey.manifest.required))) if self.readable else None
+        if not self.readable:
+            return None
+        required, ledger = self.survey.manifest.required, self.survey.ledger
+        planned = Share.sum(self.survey.plan.read(list(required)))
+        return ledger.add_to(planned, required, {}) if ledger else planned
 
     def read_each(self) -> list[Share]:
-        """The same for each tensor that can be read."""
-        return self.survey.plan.read(list(self.survey.plan.blocks))
+        """The same for each tensor that can be read. One whose digest is not known counts as changed."""
+        unplanned = self.survey.ledger.shares({}).values() if self.survey.ledger else ()
+        return [*self.survey.plan.read(list(self.survey.plan.blocks)), *(share or CHANGED for share in unplanned)]
 
     def combine(self, ranks: list[list[Share]]) -> Digests:
         """Add up every rank's `read_each`. This also brings the model's own digest up to date."""
-        totals = zip(self.survey.plan.blocks, map(Share.sum, zip(*ranks, strict=True)), strict=True)
+        names = [*self.survey.plan.blocks, *(self.survey.ledger.copies if self.survey.ledger else ())]
+        totals = zip(names, map(Share.sum, zip(*ranks, strict=True)), strict=True)
         tensors = {name: None if share.skew else share.digest for name, share in totals}
         required = [tensors.get(name) for name in self.survey.manifest.required]
         is_known = self.readable and None not in required

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import UntypedStorage
 
 from liveweights.protocol import Role
-from liveweights.worker.model import all_storages, storages_of
+from liveweights.worker.model import all_storages, span_of, storages_of
 from liveweights.worker.plan import Span
 from liveweights.worker.served import Served
 from liveweights.worker.stash import Stash
@@ -47,6 +47,9 @@ def stash_for_release(served: Mapping[Role, Served], keep_weights: bool, folder:
 def _unsent(target: Served, everything: Sequence[UntypedStorage]) -> Iterable[Span]:
     survey = target.survey
     if target.readable:
-        return (gap for storage in everything for gap in survey.plan.gaps(storage, but=survey.manifest.optional))
+        required = [group for group in survey.groups if survey.manifest.required.issuperset(group.names)]
+        made = {span_of(tensor) for group in required for tensor in survey.outputs_of(group)}
+        kept = (storage for storage in everything if Span.whole(storage) not in made)
+        return (gap for storage in kept for gap in survey.plan.gaps(storage, but=survey.manifest.optional))
     parameters = set(storages_of(target.model.modules[0].parameters()))
     return (Span.whole(storage) for storage in everything if storage not in parameters or storage.nbytes() <= _SMALL)

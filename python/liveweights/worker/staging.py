@@ -3,7 +3,6 @@
 import abc
 import functools
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Set
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -15,8 +14,9 @@ from liveweights.core.tensors import Packed, Patch, Piece
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.protocol import Method
 from liveweights.states import Staged, advance
-from liveweights.worker.changes import Changes, LiveWrites
+from liveweights.worker.changes import Changes
 from liveweights.worker.intake import not_finite
+from liveweights.worker.model import span_of
 from liveweights.worker.parts import Box, PatchedPart, box_rows, patched
 from liveweights.worker.plan import Share, Span
 from liveweights.worker.plan_table import PlanTable, Rows
@@ -67,7 +67,7 @@ class Staging(abc.ABC):
     It runs on a helper thread. Only `commit`, `abort` and what is passed to `between_steps` run on the scheduler's.
     """
 
-    method: ClassVar[Method]
+    method: Method
 
     def __init__(self, served: Served, shadow: Shadow, between_steps: BetweenSteps) -> None:
         self.served, self.plan, self.shadow, self.between_steps = served, served.survey.plan, shadow, between_steps
@@ -77,7 +77,7 @@ class Staging(abc.ABC):
 
     @functools.cached_property
     def changes(self) -> Changes:
-        return (LiveWrites if self.method == "in_place" else Changes)(self.shadow, self.plan.table.storages)
+        return Changes(self.shadow, self.plan.table.storages)
 
     @property
     def copies_only(self) -> Set[str]:
@@ -113,15 +113,11 @@ class Staging(abc.ABC):
         self.flush()
         if not parameter.numel():
             return
-        size, storage = parameter.element_size(), parameter.untyped_storage()
-        extent = 1 + sum(
-            (length - 1) * stride for length, stride in zip(parameter.shape, parameter.stride(), strict=True)
-        )
-        span = Span(storage, start := int(parameter.storage_offset()) * size, start + extent * size)
+        span = span_of(parameter)
         values = self.changes.read(span).clone()
         values.view(parameter.dtype).as_strided(parameter.shape, parameter.stride()).copy_(tensor)
         self.put(span, values)
-        for name in {name for name, _ in self.plan.contents.get(storage, ())}:
+        for name in {name for name, _ in self.plan.contents.get(span.storage, ())}:
             self._hash_staged(name)
 
     def checksum(self, name: str) -> object:
@@ -157,6 +153,8 @@ class Staging(abc.ABC):
 
     def _copy_by_plan(self, pieces: list[Piece]) -> None:
         """Cast, copy, hash and check for NaN in one pass."""
+        if not pieces:
+            return
         plan, names = self.plan.table, set[str]()
         for count, piece in enumerate(pieces):
             if piece.start == 0 and piece.name in names:  # Its later values must not share a call with the earlier.
@@ -218,7 +216,7 @@ class Staging(abc.ABC):
 class ByPlan(Staging):
     """Stages this rank's slice of each tensor straight from the bucket. The model's loader is not called."""
 
-    method: ClassVar[Method] = "plan"
+    method: Method = "plan"
 
     @property
     def copies_only(self) -> Set[str]:

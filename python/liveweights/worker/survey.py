@@ -1,30 +1,36 @@
-"""At start-up, learn how a model loads: trace a copy plan, then prove it against the loader on random values."""
+"""At start-up, learn on the twin how a model loads: trace a copy plan, prove it, and group what is left.
 
+Serving memory is only read.
+"""
+
+import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import UntypedStorage
 
-from liveweights.core.digest import scan, tensor_digest
-from liveweights.core.manifest import Manifest
+from liveweights.core.digest import tensor_digest
+from liveweights.core.manifest import Manifest, is_plain_float, is_static_scale
 from liveweights.core.tensors import Spec
 from liveweights.errors import some
 from liveweights.protocol import Method
-from liveweights.worker.model import Model, all_storages, bindings_restored, storages_of
-from liveweights.worker.plan import Plan, Share, Span, share_out
-from liveweights.worker.stash import Stash
-from liveweights.worker.trace import Trace, trace
+from liveweights.worker.layers import Layer, Routes, cut, find_routes
+from liveweights.worker.ledger import Ledger
+from liveweights.worker.model import Model, storages_of
+from liveweights.worker.plan import Plan, share_out
+from liveweights.worker.proof import Proof, Unfit, like
+from liveweights.worker.twin import Group, Twin
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 METHODS: tuple[Method, ...] = ("plan", "loader", "in_place")
-"""From the fastest to the most general."""
+"""From the fastest to the most general. With "loader", some tensors have no copy plan."""
 Gather = Callable[[Any], list[Any]]
-# A prime, so that no two rows or shards of a tensor repeat each other.
-_NOISE = 1_048_573
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,147 +39,198 @@ class Survey:
 
     manifest: Manifest
     plan: Plan
+    """Of the tensors that are served as they were sent, and so can be read back."""
     method: Method
     storages: Sequence[UntypedStorage]
     """What an update can change."""
-    repacks: bool = False
-    """Whether post-processing was seen to change what the loader had written."""
+    twin: Twin | None = None
+    groups: Sequence[Group] = ()
+    ledger: Ledger | None = None
+    """For the tensors that the plan lacks, if there are any."""
 
     @classmethod
     def blind(cls, manifest: Manifest) -> "Survey":
-        """For a model whose loader cannot be tried out. It has no plan, and is written in place."""
+        """For a model that has no twin. It has no plan either, and its own loader writes it in place."""
         return cls(manifest=manifest, plan=Plan(manifest.specs, {}), method="in_place", storages=())
+
+    @functools.cached_property
+    def group_of(self) -> dict[str, Group]:
+        return {name: group for group in self.groups for name in group.names}
+
+    @functools.cached_property
+    def copied(self) -> frozenset[str]:
+        """The tensors that the copy plan stages. The twin may derive others from them."""
+        return frozenset(self.plan.blocks).difference(*(group.names for group in self.groups if not group.derives))
+
+    @functools.cached_property
+    def makers(self) -> dict[UntypedStorage, list[Group]]:
+        """For each storage that the copy plan does not stage, the groups that do."""
+        makers = defaultdict(list)
+        for group in self.groups:
+            for storage in storages_of(self.outputs_of(group)) if not group.derives else ():
+                makers[storage].append(group)
+        return dict(makers)
+
+    def outputs_of(self, group: Group) -> list[torch.Tensor]:
+        return list(self.twin.live_tensors(group.outputs).values()) if self.twin else []
+
+    @functools.cached_property
+    def elsewhere(self) -> frozenset[str]:
+        """The tensors that only other ranks hold."""
+        unplanned = self.ledger.copies if self.ledger else {}
+        return self.plan.elsewhere | {name for name, copies in unplanned.items() if copies < 0}
 
 
 def survey(
-    model: Model, manifest: Manifest, gather: Gather, rank: int, shared: Set[UntypedStorage] = frozenset()
+    model: Model,
+    manifest: Manifest,
+    gather: Gather,
+    rank: int,
+    shared: Set[UntypedStorage] = frozenset(),
+    *,
+    by_twin: bool = False,
+    dummy: bool = False,
+    likely_unused: frozenset[str] = frozenset(),
 ) -> Survey:
-    """All ranks call this together, before serving, and get the same method and manifest. The model is left as it was.
+    """All ranks call this together, before serving, and get the same method and manifest.
 
     `manifest` is the start-up checkpoint's. `shared` storages belong to another role, which alone updates them.
+    `by_twin` leaves nothing for the copy plan to write, and `dummy` says that the checkpoint was not loaded.
     """
-    storages = all_storages(model.modules)
-    primary = set(all_storages(model.modules[:1]))
-    stash = Stash(map(Span.whole, storages))
     try:
-        with bindings_restored(model.modules) as moved:
-            traced = _trace(model, manifest.specs, set(storages), shared)
-            manifest = _refine(manifest, traced, primary, gather)
-            computed = set().union(*gather(traced.computed))
-            mine = {name: blocks for name, blocks in traced.blocks.items() if name not in computed}
-            regions = gather({name: [block.region for block in blocks] for name, blocks in mine.items()})
-            plan = share_out(manifest.specs, mine, regions, rank)
-            return _prove(model, manifest, plan, [s for s in storages if s not in shared], moved, gather)
-    finally:
-        stash.restore()
-
-
-def _trace(model: Model, specs: Mapping[str, Spec], held: set[UntypedStorage], shared: Set[UntypedStorage]) -> Trace:
-    try:
-        model.unpack()
-        traced = trace(model, specs)
-    except Exception:  # A loader may do anything with its tensors, and then has no plan.
-        logger.info("The loader cannot be traced, so there is no copy plan.", exc_info=True)
-        return Trace(computed=set(specs))
-    traced.computed.update(name for name, blocks in traced.blocks.items() if any(b.storage not in held for b in blocks))
-    kept = {name: [block for block in blocks if block.storage not in shared] for name, blocks in traced.blocks.items()}
-    return replace(traced, blocks={name: blocks for name, blocks in kept.items() if blocks})
-
-
-def _refine(manifest: Manifest, traced: Trace, primary: set[UntypedStorage], gather: Gather) -> Manifest:
-    """Add what the trace shows: served dtypes, tensors that the loader ignores, and those that only a draft takes."""
-    used = {name: traced.dtypes[name] for name in traced.blocks} | dict.fromkeys(traced.computed)
-    needed = traced.computed | {
-        name for name, blocks in traced.blocks.items() if any(b.storage in primary for b in blocks)
-    }
-    dtypes: dict[str, torch.dtype | None] = {}
-    for their_used, their_needed in gather((used, needed)):
-        dtypes |= their_used
-        needed = needed | their_needed
-    specs = {
-        name: Spec(spec.shape, dtypes[name] or spec.dtype) for name, spec in manifest.specs.items() if name in dtypes
-    }
+        twin = _together(gather, lambda: Twin(model, shared))
+        refined, routes, unrouted = _trace(twin, manifest, gather, likely_unused)
+        found = _prove(twin, refined, routes, unrouted, gather, rank, by_twin)
+    except Unfit as reason:
+        logger.warning("Updates are written in place, by the live model's loader. %s", reason)
+        return Survey.blind(replace(manifest, optional=likely_unused))
+    if found.ledger and not dummy:
+        found.ledger.start(_checkpoint_digests(model, found.manifest, list(found.ledger.copies), gather, rank))
+    parameters = storages_of(parameter for module in model.modules for parameter in module.parameters())
     return replace(
+        found, storages=[each for each in dict.fromkeys([*parameters, *found.storages]) if each not in shared]
+    )
+
+
+def _together(gather: Gather, work: Callable[[], T]) -> T:
+    """Raises `Unfit` on every rank if the work fails on any."""
+    results, reason = [], None
+    try:
+        results.append(work())
+    except Unfit as error:
+        reason = str(error)
+    except Exception as error:  # A model's constructor and loader may do anything.
+        logger.warning("The twin failed.", exc_info=True)
+        reason = f"The twin failed with {error!r}."
+    if reasons := list(filter(None, gather(reason))):
+        raise Unfit(reasons[0])
+    return results[0]
+
+
+def _trace(
+    twin: Twin, manifest: Manifest, gather: Gather, likely_unused: Set[str]
+) -> tuple[Manifest, Routes, set[str]]:
+    """Add what the trace shows: served dtypes, tensors that the loader ignores, and those that only a draft takes.
+
+    Also returns the tensors that this rank uses, and that no rank was seen to put anywhere.
+    """
+    if as_fp8 := manifest.as_fp8():
+        # A loader refuses to round what it is given, and 8 bits fit anywhere.
+        held = gather(_together(gather, lambda: find_routes(twin, as_fp8, likely_unused)).dtypes)
+        manifest = manifest.with_scales({name: dtype for theirs in held for name, dtype in theirs.items()})
+    routes = _together(gather, lambda: find_routes(twin, manifest.specs, likely_unused))
+    in_first = {name for name, slots in routes.reached.items() if any(slot.path[:2] == "0:" for slot in slots)}
+    ranks = gather((routes.dtypes, routes.computed, set(routes.reached), in_first))
+    dtypes = {name: dtype for theirs, *_ in ranks for name, dtype in theirs.items()}
+    computed, reached, in_first = (set().union(*(theirs[column] for theirs in ranks)) for column in (1, 2, 3))
+    specs = {}
+    for name, spec in manifest.specs.items():
+        if name in reached or name in computed:
+            served = Spec(spec.shape, dtypes.get(name, spec.dtype))
+            is_cast = name not in computed and is_plain_float(spec) and is_plain_float(served)
+            specs[name] = served if is_cast else spec
+            if name in computed or served.dtype.itemsize != specs[name].dtype.itemsize:
+                routes.placed.pop(name, None)
+    is_known = specs.keys() | {alias for alias, name in manifest.aliases.items() if name in specs}
+    refined = replace(
         manifest,
         specs=specs,
-        optional=frozenset(name for name in specs if name not in needed),
-        ignored=frozenset(
-            name for name in (*manifest.specs, *manifest.aliases) if manifest.aliases.get(name, name) not in specs
-        ),
+        optional=frozenset((reached - in_first) | ((computed - reached) & likely_unused)),
+        ignored=frozenset({*manifest.specs, *manifest.aliases} - is_known),
         aliases={alias: name for alias, name in manifest.aliases.items() if name in specs},
     )
+    return refined, routes, routes.computed - reached
 
 
 def _prove(
-    model: Model,
-    manifest: Manifest,
-    plan: Plan,
-    storages: list[UntypedStorage],
-    moved: Callable[[], bool],
-    gather: Gather,
+    twin: Twin, manifest: Manifest, routes: Routes, unrouted: set[str], gather: Gather, rank: int, by_twin: bool
 ) -> Survey:
-    gaps = [gap for storage in storages for gap in plan.gaps(storage)]
-    sent: dict[str, int] = {}
-    before = after = fingerprints(gaps)
-    repacks = False
-    try:
-        model.load(_noise(manifest.specs, sent, storages[0].device))
-        after, loaded = fingerprints(gaps), fingerprints(list(map(Span.whole, storages)))
-        loader_moves = moved()
-        model.pack()
-        repacks = moved() > loader_moves or loaded != fingerprints(list(map(Span.whole, storages)))
-        needs_live_memory = repacks or loader_moves
-    except Exception:  # The loader knows its own checkpoints; it may still take them in place.
-        logger.warning("The loader failed on random values, so updates are written in place.", exc_info=True)
-        needs_live_memory = True
-    derived = [gap.storage for gap, old, new in zip(gaps, before, after, strict=True) if old != new]
+    specs = manifest.specs
+    live = twin.live_tensors(twin.live)
+    mine = {name: [placed.within(live[placed.slot]) for placed in each] for name, each in routes.placed.items()}
+    regions = gather({name: [block.region for block in blocks] for name, blocks in mine.items()})
+    blocks = share_out(specs, mine, regions, rank).blocks
+    layers = _together(gather, lambda: cut(twin, specs, routes, unrouted))
+    # Like layers are proved once.
+    samples = {layer.kind: layer for layer in layers}
+    proofs = _together(
+        gather, lambda: {kind: Proof(twin, each, specs, routes.placed) for kind, each in samples.items()}
+    )
+    pairs = [(layer, proofs[layer.kind]) for layer in layers]
+    failed = {name for layer, proof in pairs for name, ours in _aligned(layer, proof) if ours not in proof.copied}
+    unplanned = set().union(*gather(failed), specs.keys() - blocks.keys())
+    groups = _together(gather, lambda: _groups(pairs, specs.keys() if by_twin else unplanned))
 
-    names = list(plan.blocks)
-    # Memory that the model has let go of still holds what was loaded, and says nothing of what is served.
-    held = set(all_storages(model.modules))
-    mine = [
-        share if all(block.storage in held for block in plan.blocks[name]) else Share(skew=1)
-        for name, share in zip(names, plan.read(names), strict=True)
-    ]
-    ranks = gather((mine, needs_live_memory, bool(derived)))
-    read = map(Share.sum, zip(*(shares for shares, _, _ in ranks), strict=True))
-    proved = {
-        name: plan.blocks[name] for name, share in zip(names, read, strict=True) if share == Share(sent.get(name, -1))
-    }
-    method: Method = "plan"
-    if any(in_place for _, in_place, _ in ranks):
-        method = "in_place"
-    elif any(derives for _, _, derives in ranks) or len(proved) < len(manifest.specs):
-        method = "loader"
-        unproved = some(name for name in manifest.specs if name not in proved) or "none"
-        logger.info("No copy plan. Not plainly copied: %s. Storages with derived values: %d.", unproved, len(derived))
-    parameters = set(storages_of(parameter for module in model.modules for parameter in module.parameters()))
-    changing = {*parameters, *derived, *plan.contents}
+    held = unplanned & {name for layer in layers for name in layer.names}
+    tied = {name for group in groups if not all(map(is_static_scale, group.names)) for name in group.names}
+    outputs = [slot for group in groups for slot in group.outputs]
+    ranks = gather((held, set(filter(is_static_scale, tied))))
+    holders, earlier = (Counter(name for theirs, *_ in each for name in theirs) for each in (ranks, ranks[:rank]))
+    copies = {name: -1 if name not in held else 0 if name in earlier else holders[name] for name in sorted(unplanned)}
+    static = set(filter(is_static_scale, specs)).difference(*(theirs for _, theirs in ranks))
+    if unplanned:
+        logger.info("The twin loads these tensors, since they are not served as they are: %s.", some(copies))
+    plan = Plan(specs, {name: each for name, each in blocks.items() if name not in unplanned})
+    ledger = Ledger(twin, groups, copies) if unplanned else None
+    changing = [*twin.live_tensors(outputs).values(), *([ledger.table] if ledger else [])]
     return Survey(
-        manifest=manifest,
-        plan=Plan(manifest.specs, proved),
-        method=method,
-        storages=[storage for storage in storages if storage in changing],
-        repacks=any(gather(repacks)),
+        manifest=replace(manifest, optional=manifest.optional | static),
+        plan=plan,
+        method="loader" if unplanned or by_twin else "plan",
+        storages=[*plan.contents, *storages_of(changing)],
+        twin=twin,
+        groups=groups,
+        ledger=ledger,
     )
 
 
-def _noise(specs: Mapping[str, Spec], sent: dict[str, int], device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
-    """The same values on every rank, and different ones for each tensor. Notes each tensor's digest in `sent`.
-
-    They are views of one pool, since a loader may hold them all at once, and a rank has no room for a whole model.
-    """
-    noise = torch.rand(_NOISE, generator=torch.Generator().manual_seed(0)).to(device) + 0.5
-    pools = {}
-    for dtype in {spec.dtype for spec in specs.values()}:
-        largest = max(spec.numel for spec in specs.values() if spec.dtype == dtype)
-        pools[dtype] = (noise if dtype.is_floating_point else noise * 64).to(dtype).repeat(largest // _NOISE + 2)
-    for index, (name, spec) in enumerate(specs.items()):
-        tensor = pools[spec.dtype][index * 7919 % _NOISE :][: spec.numel].view(spec.shape)
-        sent[name] = tensor_digest(name, tensor)
-        yield name, tensor
+def _aligned(layer: Layer, proof: Proof) -> list[tuple[str, str]]:
+    """Each name of a layer, with the one in its place in the like layer that was proved."""
+    return list(zip(layer.names, proof.layer.names, strict=True))
 
 
-def fingerprints(spans: list[Span]) -> list[int]:
-    """A hash of the bytes of each."""
-    return [result.digest for result in scan([span.reading() for span in spans])]
+def _groups(layers: list[tuple[Layer, Proof]], unplanned: Set[str]) -> list[Group]:
+    groups, groups_of = [], functools.cache(Proof.groups)
+    for layer, proof in layers:
+        theirs = frozenset(ours for name, ours in _aligned(layer, proof) if name in unplanned)
+        groups += [like(group, proof.layer, layer) for group in groups_of(proof, theirs)]
+    if twice := [
+        slot for slot, count in Counter(slot for each in groups for slot in each.outputs).items() if count > 1
+    ]:
+        raise Unfit(f"These are computed from several layers: {some(map(str, twice))}.")
+    return groups
+
+
+def _checkpoint_digests(
+    model: Model, manifest: Manifest, names: list[str], gather: Gather, rank: int
+) -> Mapping[str, int]:
+    """The ranks share the reading. What cannot be read has no digest until it is updated."""
+    digests = {}
+    try:
+        for name, tensor in model.checkpoint(names[rank :: len(gather(None))]):
+            spec = manifest.specs[name]
+            if Spec.of(tensor) == spec or (is_plain_float(Spec.of(tensor)) and is_plain_float(spec)):
+                digests[name] = tensor_digest(name, tensor.to(spec.dtype))
+    except Exception as error:  # SGLang starts from more places and formats than can be read here.
+        logger.info("The start-up checkpoint cannot be read, so there is no digest until an update: %s", error)
+    return {name: digest for theirs in gather(digests) for name, digest in theirs.items()}

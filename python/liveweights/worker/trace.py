@@ -4,18 +4,22 @@ A tensor subclass sees its operations on whichever thread they run, which a disp
 copies on a thread pool.
 """
 
+import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import UntypedStorage
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from liveweights.core.digest import Region
 from liveweights.core.tensors import Spec
 from liveweights.worker.model import Model, all_tensors
 from liveweights.worker.plan import Block
+
+logger = logging.getLogger(__name__)
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
@@ -31,6 +35,9 @@ class Trace:
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     computed: set[str] = field(default_factory=set)
     """Tensors that reach the model through anything but a plain copy."""
+    reached: dict[str, set[UntypedStorage]] = field(default_factory=lambda: defaultdict(set))
+    """The memory that each tensor, or anything computed from it, was written to."""
+    has_failed: bool = False
 
     def record(self, target: torch.Tensor, parts: Sequence[Part]) -> None:
         memory = _region(target, target.element_size())
@@ -49,30 +56,50 @@ class Trace:
                 at += region.nbytes + region.rows * pad
 
 
-def trace(model: Model, specs: Mapping[str, Spec]) -> Trace:
+def trace(model: Model, specs: Mapping[str, Spec], likely_unused: Set[str] = frozenset()) -> Trace:
     """Whatever the loader does besides moving these tensors, such as zeroing padding, really happens."""
-    result = Trace()
-    views = ((name, torch.empty(spec.shape, dtype=spec.dtype, device="meta")) for name, spec in specs.items())
-    model.load((name, _Probe(result, view, [(name, view)])) for name, view in views)
+    result, given = Trace(), set()
+
+    def probes() -> Iterator[tuple[str, torch.Tensor]]:
+        for name, spec in specs.items():
+            given.add(name)
+            view = torch.empty(spec.shape, dtype=spec.dtype, device="meta")
+            yield name, _Probe(result, view, [(name, view)], frozenset([name]))
+
+    # A loader that cannot do without a tensor's values is given the rest again.
+    remaining = probes()
+    while True:
+        count = len(given)
+        try:
+            model.load(remaining)
+            break
+        except Exception:  # A loader may do anything with its tensors. The proof checks what was recorded until then.
+            logger.info("The loader cannot be traced to its end.", exc_info=not result.has_failed)
+            result.has_failed = True
+            if len(given) in (count, len(specs)):
+                break
+    if result.has_failed:
+        result.computed.update(specs.keys() - result.reached.keys() - likely_unused)
     # A tensor that the loader keeps, and never copies, would otherwise pass for one that it ignores.
     kept = (tensor for tensor in all_tensors(model.modules) if isinstance(tensor, _Probe))
-    result.computed.update(name for probe in kept for name, _ in probe.parts)
+    result.computed.update(name for probe in kept for name in probe.sources)
     return result
 
 
 class _Probe(torch.Tensor):
-    """Stands for its `parts` stacked along the first axis, or with none for a value that was computed."""
+    """Stands for its `parts` stacked along the first axis, or with none for a value computed from `sources`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     findings: Trace
     like: torch.Tensor
     parts: list[Part]
+    sources: frozenset[str]
 
-    def __new__(cls, trace: Trace, like: torch.Tensor, parts: list[Part]) -> "_Probe":
+    def __new__(cls, trace: Trace, like: torch.Tensor, parts: list[Part], sources: frozenset[str]) -> "_Probe":
         probe = torch.Tensor._make_wrapper_subclass(
             cls, like.shape, strides=like.stride(), storage_offset=like.storage_offset(), dtype=like.dtype, device=_CPU
         )
-        probe.findings, probe.like, probe.parts = trace, like, parts
+        probe.findings, probe.like, probe.parts, probe.sources = trace, like, parts, sources
         return probe
 
     @classmethod
@@ -80,23 +107,28 @@ class _Probe(torch.Tensor):
         first, kwargs = args[0], kwargs or {}
         probes = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Probe)]
         trace, parts = probes[0].findings, [part for probe in probes for part in probe.parts]
+        sources = frozenset().union(*(probe.sources for probe in probes))
+        target = kwargs.get("out", first)
+        if func._schema.is_mutable and isinstance(target, torch.Tensor) and not isinstance(target, _Probe):
+            for name in sources if target.numel() else ():
+                trace.reached[name].add(target.untyped_storage())
         if func is aten.copy_.default and not isinstance(first, _Probe):
             trace.record(first, parts)
             return first
         if func in (aten.clone.default, aten._to_copy.default):
-            return _Probe(trace, first.like, parts)
+            return _Probe(trace, first.like, parts, sources)
         if func.is_view and len(parts) == 1:
             views = func(first.like, *args[1:], **kwargs)
-            return tree_map_only(torch.Tensor, lambda view: _Probe(trace, view, [(parts[0][0], view)]), views)
+            return tree_map_only(torch.Tensor, lambda view: _Probe(trace, view, [(parts[0][0], view)], sources), views)
         if not (func is aten.cat.default and args[1:] in ((), (0,)) and len(parts) == len(first) == len(probes)):
-            trace.computed.update(name for name, _ in parts)
+            trace.computed.update(sources)
             parts = []
         if func is aten._local_scalar_dense.default:
             return 1
         if func._schema.is_mutable:
-            return first
+            return target
         args, kwargs = tree_map_only(torch.Tensor, _without_values, (args, kwargs))
-        return tree_map_only(torch.Tensor, lambda like: _Probe(trace, like, parts), func(*args, **kwargs))
+        return tree_map_only(torch.Tensor, lambda like: _Probe(trace, like, parts, sources), func(*args, **kwargs))
 
 
 def _without_values(tensor: torch.Tensor) -> torch.Tensor:

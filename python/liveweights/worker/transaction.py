@@ -4,7 +4,7 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -15,7 +15,8 @@ from liveweights.core.tensors import Bucket, Feed, NamedTensors, Packed, Piece, 
 from liveweights.errors import Conflict, Kind
 from liveweights.protocol import Receipt
 from liveweights.states import Framing, Writing, advance
-from liveweights.worker.in_place import ByLoader, InPlace
+from liveweights.worker.by_twin import ByTwin
+from liveweights.worker.in_place import InPlace, in_place
 from liveweights.worker.intake import Intake, require_finite
 from liveweights.worker.plan import Share
 from liveweights.worker.served import Served
@@ -36,13 +37,15 @@ class Transaction:
         self.intake = Intake(manifest if begin.aliases else manifest.without_aliases)
         self.staging: Staging
         if self.writing is Writing.SHADOW:
-            self.staging = (ByPlan if served.method == "plan" else ByLoader)(served, shadow, between_steps)
+            only_copies = served.method == "plan" and manifest.strict and not served.survey.groups
+            self.staging = (ByPlan if only_copies else ByTwin)(served, shadow, between_steps)
         else:
-            self.staging = InPlace(served, shadow, between_steps, unframed=self.writing is Writing.UNFRAMED)
+            self.staging = in_place(served, shadow, between_steps, unframed=self.writing is Writing.UNFRAMED)
         self.written: set[str] = set()
-        """The manifest's names of the tensors that have come."""
+        """The manifest's names of the tensors that have come. `wrote` adds to it."""
+        self._needed_written = 0
         self.is_whole = False
-        """Whether those are all that the model needs. The helper keeps it, to spare the scheduler's thread."""
+        """Whether those are all that this rank needs. The helper keeps it, to spare the scheduler's thread."""
         self.cancelled = threading.Event()
         """Set on the scheduler's thread, to stop the helper."""
         self.opened = time.perf_counter()
@@ -56,7 +59,7 @@ class Transaction:
         self._deferred_writes: list[Callable[[], None]] = []
         self._share: Share | None = None
         """This rank's vote, if the last source completed the model."""
-        self._uses_loader = False
+        self._uses_loader, self._has_base = False, begin.base is not None
         self._confirm: Callable[[], None] = lambda: None
 
     @property
@@ -73,7 +76,12 @@ class Transaction:
         self.source, self._share = str(source.__struct_config__.tag), None
 
     def gaps(self) -> ops.Gaps:
-        return ops.Gaps(missing=len(self.served.needed) - len(self.served.needed & self.written))
+        return ops.Gaps(missing=len(self.served.needed) - self._needed_written)
+
+    def wrote(self, names: Iterable[str]) -> None:
+        new = set(names) - self.written
+        self._needed_written += len(new & self.served.needed)
+        self.written |= new
 
     def stage(self, feed: Feed) -> None:
         """Check and write all that a transport yields."""
@@ -87,7 +95,7 @@ class Transaction:
         if feed.specs is not None:
             self.intake.manifest.check(feed.specs)
             if not self.partial:
-                self.intake.manifest.check_complete(feed.specs)
+                self.intake.manifest.check_complete(feed.specs, but=self.served.survey.elsewhere)
         self.intake.manifest.check_config(feed.config)
         for bucket in feed.buckets:
             if self.cancelled.is_set():
@@ -95,15 +103,15 @@ class Transaction:
             if isinstance(bucket, Packed):
                 bucket = self._stage_packed(bucket)
             accepted = self.intake.accept(bucket)
-            self.written.update(item.name for item in accepted)
+            self.wrote(item.name for item in accepted)
             # In order: a delta may follow its tensor's whole values, when several versions come in one update.
             for kind, items in itertools.groupby(accepted, type):
                 (self._stage_pieces if kind is Piece else self.staging.patch)(list(items))  # type: ignore[arg-type]
         self.senders_digest = feed.digest
         # Here, on the helper thread, the vote of a whole update costs no wait for another forward step.
         is_direct = self.framing in (Framing.PUBLISH, Framing.CALL) and self.writing is Writing.SHADOW
-        self.is_whole = self.intake.is_between_tensors and self.intake.manifest.required <= self.written
-        if is_direct and self.is_whole and self.staging.method == "plan":
+        self.is_whole = self.intake.is_between_tensors and self._needed_written == len(self.served.needed)
+        if is_direct and self.is_whole:
             self._share = self.staging.finish()
 
     def _stage_packed(self, bucket: Packed) -> Bucket:
@@ -111,7 +119,7 @@ class Transaction:
         if self.defers or self.writing is not Writing.SHADOW:
             return list(bucket)
         plain, others = self.intake.sort_out(bucket, self.staging.copies_only)
-        self.written.update(plain.names)
+        self.wrote(plain.names)
         self.staging.write_packed(plain)
         return others
 
@@ -132,21 +140,19 @@ class Transaction:
                 continue
             self._write(functools.partial(self.staging.write_parameter, parameters[name], tensor))
             self.intake.nbytes += tensor.nbytes
-            self.written.update(
-                (held for held, _ in survey.plan.contents.get(storage, ())), survey.manifest.parts(name)
-            )
+            self.wrote([*(held for held, _ in survey.plan.contents.get(storage, ())), *survey.manifest.parts(name)])
 
     def stage_custom(self, write: Callable[[torch.nn.Module], None], names: list[str]) -> None:
         """Let a custom loader write to the live model, unchecked."""
         self._write(functools.partial(self.go_in_place().run, write))
-        self.written.update(part for name in names for part in self.intake.manifest.parts(name))
+        self.wrote(part for name in names for part in self.intake.manifest.parts(name))
 
     def go_in_place(self) -> InPlace:
         if not isinstance(self.staging, InPlace):
             if self.intake.nbytes:
                 raise Conflict("A custom loader writes in place, so it cannot follow staged buckets in a transaction.")
             self.writing = advance(self.writing, Writing.LIVE)
-            self.staging = InPlace(self.served, self.staging.shadow, self.staging.between_steps)
+            self.staging = in_place(self.served, self.staging.shadow, self.staging.between_steps)
         return self.staging
 
     def vote(self) -> Share | None:
@@ -155,8 +161,10 @@ class Transaction:
             return self._share
         self.intake.finish()
         if not self.partial:
-            self.intake.manifest.check_complete(self.written)
-        elif self.writing is Writing.LIVE:
+            self.intake.manifest.check_complete(self.written, but=self.served.survey.elsewhere)
+        elif self.writing is not Writing.UNFRAMED and not self._has_base and self._uses_loader:
+            self.intake.manifest.check_scales(self.written)
+        if self.partial and self.writing is Writing.LIVE:
             self.staging.shares.clear()  # Between a client's buckets, anything may have written to the live weights.
         return None if self.defers else self.staging.finish()
 
@@ -165,7 +173,7 @@ class Transaction:
         if not self.defers:
             self.staging.commit()
             return None
-        waiting = set(self.served.unpaired)
+        waiting = set(self.served.waiting.tensors)
         self._confirm()
         if self.writing is Writing.UNFRAMED and self._uses_loader:
             self.served.unpack_to_rewrite(self.written)
@@ -174,8 +182,8 @@ class Transaction:
         self._confirm()
         if self.writing is Writing.DEFERRED:
             return self.staging.finish()
-        self.staging.flush()
-        self.written = (self.written | waiting) - self.served.unpaired.keys()
+        self.go_in_place().settle()
+        self.written = (self.written | waiting) - self.served.waiting.tensors.keys()
         self.served.awaits_packing = True
         if self.served.unpacked and self.served.unwritten <= self.written:
             self.served.pack()
