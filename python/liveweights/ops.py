@@ -52,6 +52,7 @@ Source = (
     | protocol.RingSource
     | protocol.DeviceRingSource
     | protocol.StreamSource
+    | protocol.DirectSource
     | StoredSource
     | BucketSource
     | TensorSource

@@ -27,6 +27,7 @@ WEIGHTS, KV_CACHE, CUDA_GRAPH = TAGS = ("weights", "kv_cache", "cuda_graph")
 Role = Literal["target", "draft"]
 InFlight = Literal["keep", "retract", "drain", "abort"]
 Method = Literal["plan", "loader", "in_place"]
+Engine = Literal["torch", "nixl"]
 Condition = Literal["ready", "unwritten", "damaged", "released"]
 """Of the weights, from the best to the worst."""
 Label = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL)]
@@ -83,6 +84,17 @@ class StreamSource(Message, tag="broadcast"):
     group: Label
 
 
+class DirectSource(Message, tag="direct"):
+    """Pieces from the trainer's ranks, the first `senders` of a group that the server has joined. Revision 3."""
+
+    group: Label
+    senders: Annotated[int, Meta(gt=0, lt=2**20)]
+    serial: Label
+    """Tells this update's keys in the group's store from those of others."""
+    engine: Engine
+    timeout: Seconds
+
+
 class StoreSource(Message, tag="store"):
     """A version in a store."""
 
@@ -118,7 +130,7 @@ class PublishOptions(Message, kw_only=True, omit_defaults=True):
 class Publish(PublishOptions, kw_only=True):
     """The body of /publish_weights."""
 
-    source: DiskSource | RingSource | DeviceRingSource | StreamSource | StoreSource
+    source: DiskSource | RingSource | DeviceRingSource | StreamSource | DirectSource | StoreSource
 
 
 class CommitRequest(Message):
@@ -261,6 +273,10 @@ class Receipt(Struct, kw_only=True):
     adapter: str | None = None
     """If set, `version` and `digest` are this adapter's."""
     journal: JournalSize | None = None
+    sent_by_rank: list[int] = []
+    """The bytes that each trainer rank sent to servers."""
+    received_by_rank: list[int] = []
+    """The bytes that each server rank got, server after server in the publisher's order."""
 
 
 class ModelStatus(Struct, kw_only=True):

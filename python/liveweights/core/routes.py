@@ -7,7 +7,7 @@ A large model has many tensors but few ways of cutting them, and each of those i
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -22,6 +22,8 @@ from liveweights.errors import Kind, UpdateRefused
 _GRAIN = 4096
 """Replicas share out a region in parts of at least this many bytes."""
 
+WHOLE = (Region(0, 1, 0, 0),)
+"""In a layout, stands for a tensor that this rank can send or take only as a whole."""
 Owners = dict[Region, list[tuple[int, int]]]
 """For each distinct region of a tensor, the ranks that list it, each with the region's index in its list."""
 
@@ -36,9 +38,18 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, names: Sequence[str], regions: Mapping[str, Sequence[Region]]) -> "Layout":
+        return cls.listing(regions.get(name, ()) for name in names)
+
+    @classmethod
+    def listing(cls, regions: Iterable[Iterable[Region]]) -> "Layout":
         patterns: dict[tuple[Region, ...], int] = {(): 0}
-        choices = [patterns.setdefault(tuple(regions.get(name, ())), len(patterns)) for name in names]
+        choices = [patterns.setdefault(tuple(each), len(patterns)) for each in regions]
         return cls(list(patterns), np.array(choices, np.int32))
+
+    @property
+    def wholes(self) -> npt.NDArray[np.bool_]:
+        """For each name, whether it is `WHOLE`."""
+        return np.array([pattern == WHOLE for pattern in self.patterns])[self.choices]  # type: ignore[no-any-return]
 
     def encode(self) -> bytes:
         return zstandard.compress(msgspec.msgpack.encode((self.patterns, self.choices.tobytes())))
@@ -51,7 +62,7 @@ class Layout(NamedTuple):
 
 
 class Move(NamedTuple):
-    """A region that one sender sends to `receiver`. It lies in the sender's region `held` and the receiver's `block`."""
+    """A region that a sender sends to `receiver`. It lies in the sender's region `held` and the receiver's `block`."""
 
     receiver: int
     held: int
@@ -77,21 +88,13 @@ class Routes:
         self._groups: list[tuple[list[str], Owners, Owners]] = []
         for indices in alike.values():
             name, row = names[indices[0]], table[indices[0]]
-            holders = _owners(held, row[: len(held)])
+            holders = owners_of(held, row[: len(held)])
             require_filled(name, Region.dense(0, sizes[name]), list(holders))
-            self._groups.append(([names[index] for index in indices], holders, _owners(needed, row[len(held) :])))
+            self._groups.append(([names[index] for index in indices], holders, owners_of(needed, row[len(held) :])))
 
     def moves(self, sender: int) -> dict[str, list[Move]]:
         """By name, all that one rank sends. Tensors that are cut alike share one list."""
         return {name: moves for names, moves in self._moves(sender) for name in names}
-
-    def replicated(self, sender: int) -> dict[str, list[int]]:
-        """By name, the indices of those of a rank's regions that are held more than once."""
-        found: dict[str, list[int]] = {}
-        for names, holders, _ in self._groups:
-            if mine := [at for owners in holders.values() if owners[1:] for rank, at in owners if rank == sender]:
-                found |= dict.fromkeys(names, mine)
-        return found
 
     def traffic(self) -> npt.NDArray[np.int64]:
         """The bytes from each sender (a row) to each receiver (a column). It costs as much as all ranks' `moves`."""
@@ -124,6 +127,15 @@ class Routes:
                             moves.append(Move(receivers[which][0], owners[place][1], receivers[which][1], part))
             if moves:
                 yield names, moves
+
+
+def owners_of(layouts: Sequence[Layout], choices: npt.NDArray[np.int32]) -> Owners:
+    """Of one tensor, given each rank's choice for it."""
+    owners: Owners = {}
+    for rank in np.flatnonzero(choices).tolist():
+        for index, region in enumerate(layouts[rank].patterns[choices[rank]]):
+            owners.setdefault(region, []).append((rank, index))
+    return owners
 
 
 def intersect(a: Region, b: Region) -> list[Region]:
@@ -192,14 +204,6 @@ def _fault(whole: Region, parts: tuple[Region, ...]) -> tuple[str, Kind] | None:
     if absent := whole.nbytes - sum(part.nbytes for part in parts):
         return f"a piece is missing: none holds {absent} of {whole.nbytes} bytes.", Kind.INCOMPLETE
     return None
-
-
-def _owners(layouts: Sequence[Layout], choices: npt.NDArray[np.int32]) -> Owners:
-    owners: Owners = {}
-    for rank in np.flatnonzero(choices).tolist():
-        for index, region in enumerate(layouts[rank].patterns[choices[rank]]):
-            owners.setdefault(region, []).append((rank, index))
-    return owners
 
 
 def _share(region: Region, receivers: int, place: int, holders: int) -> Iterator[tuple[int, Region]]:

@@ -53,6 +53,7 @@ class Supervisor:
         elif history.store is not None and role == "target":
             history.record_stored(receipt := send(update), history.store)
         else:
+            update.offer = None  # The copy for later servers needs whole tensors on this rank.
             copy, update.tensors = history.copy_in_passing(role, update.manifest, update.tensors)
             history.record_copy(receipt := send(update), copy, update.options.partial)
         self._members.advance(receipt)

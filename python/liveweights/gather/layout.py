@@ -17,9 +17,9 @@ from liveweights.core.tensors import NamedTensors, Spec
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.gather import experts
 from liveweights.gather.lora import ModelTensor
-from liveweights.gather.module import Conversion, hand_out, saving_steps
+from liveweights.gather.module import CheckpointTensor, Conversion, Converted, hand_out, saving_steps
+from liveweights.gather.selection import TensorStream
 from liveweights.gather.shards import RankTensor
-from liveweights.gather.stream import TensorStream
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +44,26 @@ def in_checkpoint_layout(
     layout = _layout_of(manifest)
     tied = {layout.renamed(first): list(map(layout.renamed, others)) for first, others in stream.tied_names.items()}
     return _specs_after(layout.convert, specs), TensorStream(layout.convert(stream), tied, stream.config)
+
+
+def as_checkpoint_tensors(manifest: Manifest, tensors: Mapping[str, CheckpointTensor]) -> dict[str, CheckpointTensor]:
+    """The same steps for tensors that are not read yet, so that each rank can take them with its own shards."""
+    if not (manifest.config and any(_needs_converting(manifest, name, t.spec.shape) for name, t in tensors.items())):
+        return dict(tensors)
+    layout, found, done = _layout_of(manifest), dict[str, CheckpointTensor](), set[Conversion]()
+    plain = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Converted)}
+    for name, tensor in tensors.items():
+        step = layout.step(name, tensor.spec.shape)
+        if not isinstance(step, Conversion):
+            found[step or name] = tensor
+        elif not step.inputs.keys() <= plain.keys():
+            found[name] = tensor
+        elif step not in done:
+            done.add(step)
+            own = copy.copy(step)
+            own.inputs = {each: plain[each] for each in step.inputs}
+            found |= {output: Converted(own, output, spec) for output, spec in own.specs().items()}
+    return found
 
 
 def _with_fused_experts(

@@ -4,7 +4,7 @@ import itertools
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,6 +14,9 @@ from liveweights.gather import shards
 from liveweights.gather.lora import LoraWeight, ModelTensor, Read
 from liveweights.gather.module import CheckpointTensor, Converted, ModuleTensors, hand_out
 from liveweights.gather.shards import RankTensor
+
+if TYPE_CHECKING:
+    from liveweights.gather.joint import Joint
 
 _Named = Iterable[tuple[str, CheckpointTensor]]
 
@@ -40,6 +43,8 @@ class TensorStream(Iterator[tuple[str, torch.Tensor]]):
         self.config = config or {}
         """A transformers module's config, or a folder's config.json. Empty for anything else."""
         self.error: BaseException | None = None
+        self.joint: Joint | None = None
+        """Lets every rank send its own shards in place of this stream. Folders and iterators have none."""
 
     def __next__(self) -> tuple[str, torch.Tensor]:
         if self.error is not None:
@@ -66,16 +71,16 @@ class Selection:
 
     def __init__(self, rename: Callable[[str], str] | None, keep: Callable[[str], bool] | None) -> None:
         self._rename, self._keep = rename, keep
-        self._tensors: dict[str, CheckpointTensor] = {}
-        self._tied_names: dict[str, list[str]] = {}
+        self.tensors: dict[str, CheckpointTensor] = {}
+        self.tied_names: dict[str, list[str]] = {}
         self._config: dict[str, Any] = {}
 
     @property
     def specs(self) -> dict[str, Spec]:
-        return {name: tensor.spec for name, tensor in self._tensors.items()}
+        return {name: tensor.spec for name, tensor in self.tensors.items()}
 
     def stream(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> TensorStream:
-        return TensorStream(tensors, self._tied_names, self._config)
+        return TensorStream(tensors, self.tied_names, self._config)
 
     def add_module(self, module: ModuleTensors) -> "Selection":
         self._config = module.config()
@@ -84,9 +89,14 @@ class Selection:
     def add_state_dict(self, pairs: Iterable[object]) -> "Selection":
         return self._add_each_once(self._checked(pairs))
 
+    def add_shards(self, tensors: Mapping[str, RankTensor], config: Mapping[str, Any]) -> "Selection":
+        self._config = dict(config)
+        self.tensors = dict(self._renamed(pair for pair in tensors.items() if not self._keep or self._keep(pair[0])))
+        return self
+
     def add_pairs(self, pairs: Iterable[object]) -> "Selection":
         """Ties are not looked for: a generator may reuse one buffer for every tensor."""
-        self._tensors = dict(self._renamed(self._checked(pairs)))
+        self.tensors = dict(self._renamed(self._checked(pairs)))
         return self
 
     def read(self, read: Read) -> Iterator[tuple[str, torch.Tensor]]:
@@ -95,7 +105,7 @@ class Selection:
         def whole(tensor: ModelTensor) -> torch.Tensor:
             return tensor.merge(read) if isinstance(tensor, LoraWeight) else read(tensor)
 
-        for conversion, run in itertools.groupby(self._tensors.items(), lambda p: getattr(p[1], "conversion", None)):
+        for conversion, run in itertools.groupby(self.tensors.items(), lambda p: getattr(p[1], "conversion", None)):
             if conversion is None:
                 for name, tensor in run:
                     assert not isinstance(tensor, Converted)
@@ -119,10 +129,10 @@ class Selection:
         tied: dict[Hashable, list[tuple[str, CheckpointTensor]]] = {}
         for name, tensor in tensors:
             tied.setdefault(name if isinstance(tensor, Converted) else tensor.identity, []).append((name, tensor))
-        self._tensors = dict(self._renamed(pairs[0] for pairs in tied.values()))
-        for first, (_, *others) in zip(self._tensors, tied.values(), strict=True):
+        self.tensors = dict(self._renamed(pairs[0] for pairs in tied.values()))
+        for first, (_, *others) in zip(self.tensors, tied.values(), strict=True):
             names = dict.fromkeys(final for pair in others for final, _ in self._renamed([pair]))
-            self._tied_names[first] = [name for name in names if name not in self._tensors]
+            self.tied_names[first] = [name for name in names if name not in self.tensors]
         return self
 
     def _checked(self, pairs: Iterable[object]) -> _Named:

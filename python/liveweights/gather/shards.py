@@ -1,6 +1,8 @@
 """A tensor as one rank holds it (whole, or as a DTensor, FSDP1 or ZeRO-3 shard), and how to read all of it."""
 
 import contextlib
+import functools
+import itertools
 import math
 import mmap
 import sys
@@ -8,10 +10,12 @@ from collections.abc import Hashable, Iterator
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from liveweights.core.tensors import Spec
+from liveweights.gather.boxes import Box, flat_boxes
 
 # Backends stage an all-gather in a buffer as large as its result, so a large tensor is gathered in parts.
 _CPU_PART_BYTES = 1 << 20
@@ -38,12 +42,28 @@ class RankTensor:
         """The whole tensor. Collective if `sharded`."""
         return self.local.detach()
 
+    def boxes(self) -> list[Box] | None:
+        """The values that this rank holds, each with its place. None if only `read` can give them."""
+        return [Box((0,) * len(self.spec.shape), self.local.detach())]
+
     def groups(self) -> list[dist.ProcessGroup]:
         return []
 
     def memory(self) -> Hashable:
         """The same for all views that start at one place, such as a matrix and its transpose."""
         return self.local.untyped_storage()._cdata, self.local.storage_offset()
+
+
+class InBoxes(RankTensor):
+    """A tensor of a `Shards`. Only `Holdings` knows who has the rest of it, so it is read there."""
+
+    sharded = copies = True
+
+    def __init__(self, spec: Spec, boxes: list[Box]) -> None:
+        self.spec, self._boxes, self.identity = spec, boxes, id(self)
+
+    def boxes(self) -> list[Box]:
+        return self._boxes
 
 
 class _DTensor(RankTensor):
@@ -72,6 +92,22 @@ class _DTensor(RankTensor):
         share = -(-rows // group.size()) * math.prod(rest)
         return _concatenate(self.local, share, self.spec, group, torch.device(mesh.device_type))
 
+    def boxes(self) -> list[Box] | None:
+        mesh = self._tensor.device_mesh
+        if (coordinate := mesh.get_coordinate()) is None:
+            return []
+        runs = _runs(self.spec.shape, tuple(self._tensor.placements), tuple(mesh.shape), tuple(coordinate))
+        if runs is None or type(self.local) is not torch.Tensor:
+            return None
+        if not (self.local.numel() or all(runs)):  # An empty shard can have any shape.
+            return []
+        if [sum(run[2] for run in axis) for axis in runs] != list(self.local.shape):
+            return None
+        return [
+            Box(tuple(run[0] for run in corner), self.local[tuple(slice(at, at + n) for _, at, n in corner)])
+            for corner in itertools.product(*runs)
+        ]
+
     def groups(self) -> list[dist.ProcessGroup]:
         return [self._tensor.device_mesh.get_group(dim) for dim in self._split]
 
@@ -96,6 +132,12 @@ class _Zero3(RankTensor):
             return _concatenate(self.local, parameter.ds_tensor.ds_numel, self.spec, self._group, parameter.device)
         with sys.modules["deepspeed"].zero.GatheredParameters([parameter]):
             return parameter.detach()  # type: ignore[no-any-return]
+
+    def boxes(self) -> list[Box] | None:
+        if not self.copies:
+            return None
+        first = self._group.rank() * self._parameter.ds_tensor.ds_numel
+        return flat_boxes(first, self.local.detach().view(-1)[: max(self.spec.numel - first, 0)], self.spec.shape)
 
     def groups(self) -> list[dist.ProcessGroup]:
         return [self._group]
@@ -132,7 +174,7 @@ class _Flat(RankTensor):
         return slice(*(min(max(edge, 0), self.spec.numel) for edge in (first, first + self._share)))
 
     def read(self) -> torch.Tensor:
-        whole = _allocate(self.spec.numel, self.spec.dtype, self._handle.device)
+        whole = allocate(self.spec.numel, self.spec.dtype, self._handle.device)
         whole[self._span(self._rank)] = self.local
         for group in self.groups():
             for rank in range(self._owners):
@@ -140,11 +182,42 @@ class _Flat(RankTensor):
                     dist.broadcast(part.view(torch.uint8), group=group, group_src=rank)
         return whole.as_strided(self.spec.shape, self._strides)
 
+    def boxes(self) -> list[Box] | None:
+        if not torch.empty_strided(self.spec.shape, self._strides, device="meta").is_contiguous():
+            return None
+        return flat_boxes(self._span(self._rank).start, self.local.reshape(-1), self.spec.shape)
+
     def groups(self) -> list[dist.ProcessGroup]:
         return [self._handle.process_group] if self._owners > 1 else []
 
     def memory(self) -> Hashable:
         return self.identity
+
+
+@functools.lru_cache(maxsize=1024)
+def _runs(
+    shape: tuple[int, ...], placements: tuple[Any, ...], mesh: tuple[int, ...], coordinate: tuple[int, ...]
+) -> list[list[tuple[int, int, int]]] | None:
+    """For each axis of a DTensor's shard, its runs of indices: the first in the tensor and in the shard, how many."""
+
+    def chunk(indices: Any, count: int, number: int) -> Any:
+        size = -(-len(indices) // count)
+        return indices[number * size : (number + 1) * size]
+
+    axes = [np.arange(length) for length in shape]
+    for placement, count, number in zip(placements, mesh, coordinate, strict=True):
+        if type(placement).__name__ in ("Shard", "_StridedShard"):
+            # A strided shard is cut as if the later placements had come first, as when FSDP2 wraps TP.
+            factor = int(getattr(placement, "split_factor", 1))
+            parts = (chunk(axes[placement.dim], factor, part) for part in range(factor))
+            axes[placement.dim] = np.concatenate([chunk(part, count, number) for part in parts])
+        elif not placement.is_replicate():
+            return None
+    edges = ([*np.flatnonzero(np.diff(axis, prepend=-2) != 1).tolist(), len(axis)] for axis in axes)
+    return [
+        [(int(axis[at]), at, end - at) for at, end in itertools.pairwise(each)]
+        for axis, each in zip(axes, edges, strict=True)
+    ]
 
 
 def _kind(tensor: object) -> type[RankTensor]:
@@ -181,7 +254,7 @@ def flat_parameters(handle: Any) -> Iterator[tuple[torch.nn.Module, str, RankTen
         yield shared.module, shared.param_name, found[shared.prim_module, shared.prim_param_name]
 
 
-def _allocate(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     if device.type != "cpu" or numel == 0:
         return torch.empty(numel, dtype=dtype, device=device)
     # Not malloc, which keeps freed memory resident: over all of a model's tensors that adds up.
@@ -193,7 +266,7 @@ def _concatenate(
 ) -> torch.Tensor:
     """Join the ranks' shards, which have `share` elements each, or fewer at the end of the tensor."""
     mine = local.detach().reshape(-1).view(torch.uint8)
-    whole = _allocate(group.size() * share, spec.dtype, device).view(group.size(), share).view(torch.uint8)
+    whole = allocate(group.size() * share, spec.dtype, device).view(group.size(), share).view(torch.uint8)
     row = whole[group.rank()]
     row[: len(mine)] = mine
     step = max((_CPU_PART_BYTES if device.type == "cpu" else _DEVICE_PART_BYTES) // group.size(), 1)

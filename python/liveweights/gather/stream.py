@@ -2,8 +2,6 @@
 
 import itertools
 import os
-import zlib
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
@@ -12,21 +10,19 @@ import torch
 from liveweights.core.tensors import Spec
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.gather import ranks, shards
+from liveweights.gather.boxes import Shards
 from liveweights.gather.export import Export
+from liveweights.gather.joint import Assist, Joint, tensors_of
 from liveweights.gather.module import ModuleTensors
 from liveweights.gather.selection import Selection, TensorStream
 from liveweights.gather.shards import RankTensor
 from liveweights.transport.disk import Checkpoint
 
 T = TypeVar("T")
-Weights = torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]
-Deliver = Callable[[dict[str, Spec] | None, TensorStream], T]
-
-_OTHER_TENSORS = (
-    "the names, shapes or dtypes that they publish. "
-    "Each needs the same model, `keep` and `rename`; pipeline stages are not gathered."
+Weights = (
+    torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str] | Shards
 )
-_OTHER_SHARDS = "which tensors they hold as shards. Each needs the same wrappers and the same active adapters."
+Deliver = Callable[[dict[str, Spec] | None, TensorStream], T]
 
 
 def gather(
@@ -36,6 +32,7 @@ def gather(
     rename: Callable[[str], str] | None = None,
     keep: Callable[[str], bool] | None = None,
     timeout: float = 600.0,
+    assist: Assist | None = None,
 ) -> T:
     """Call `deliver(specs, tensors)` on one rank, and give every rank its result or the first error of any.
 
@@ -45,8 +42,9 @@ def gather(
 
     `specs` is None only for a one-shot iterator. Each tensor is valid until the next is asked for, and may be
     the trainer's own memory, so it must not be written to. `keep` sees checkpoint names, before `rename` does.
+    With `assist`, `deliver` may have the other ranks call that, and leave the tensors unread.
     """
-    return gather_jointly(weights, deliver, rename=rename, keep=keep, timeout=timeout)[0]
+    return gather_jointly(weights, deliver, rename=rename, keep=keep, timeout=timeout, assist=assist)[0]
 
 
 def gather_jointly(
@@ -56,6 +54,7 @@ def gather_jointly(
     rename: Callable[[str], str] | None,
     keep: Callable[[str], bool] | None,
     timeout: float,
+    assist: Assist | None = None,
 ) -> tuple[T, bool]:
     """Like `gather`, and says whether every rank took part."""
     if not 0 < timeout < 1e9:
@@ -70,6 +69,9 @@ def gather_jointly(
     if isinstance(weights, torch.nn.Module | ModuleTensors):
         module = weights if isinstance(weights, ModuleTensors) else ModuleTensors(weights)
         collective, select = module.collective, lambda: selection.add_module(module)
+    elif isinstance(weights, Shards):
+        boxed = weights
+        collective, select = True, lambda: selection.add_shards(tensors_of(boxed, call), boxed.config)
     elif isinstance(weights, Mapping):
         items = weights.items()
         collective, select = any(map(shards.is_sharded, weights.values())), lambda: selection.add_state_dict(items)
@@ -84,37 +86,18 @@ def gather_jointly(
     else:
         expected = "a module, a state dict, (name, tensor) pairs or a folder"
         raise UpdateRefused(f"Expected {expected}, got {type(weights).__name__}.", Kind.TYPE)
-    if collective and ranks.initialized():
-        call = ranks.JointCall(timeout)
-        return call.run(lambda: _gather_on_each_rank(call, select(), deliver)), True
-    specs = select().specs
-    return _deliver(deliver, specs, selection.stream(selection.read(RankTensor.read))), False
+    is_joint = collective and ranks.initialized()
+    call = ranks.JointCall(timeout, alone=not is_joint)
+    return call.run(lambda: _on_each_rank(Joint(call, select(), assist), deliver)), is_joint
 
 
-def _gather_on_each_rank(call: ranks.JointCall, selection: Selection, deliver: Deliver[T]) -> T:
-    def agree(on: object, otherwise: str) -> None:
-        checksum = zlib.crc32(repr(on).encode()) >> 8
-        if call.vote(checksum) != checksum * call.size:
-            raise UpdateRefused(f"The trainer ranks differ in {otherwise}", Kind.SHARDING)
-
-    def read(tensor: RankTensor) -> torch.Tensor:
-        if not tensor.sharded:
-            return tensor.read()
-        agree((tensor.spec, tensor.copies), _OTHER_SHARDS)  # These two decide which collectives follow.
-        with shards.deadline(tensor.groups(), call.timeout):
-            return tensor.read()
-
-    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-        yield from selection.read(read)
-        agree(None, _OTHER_SHARDS)  # The stream ends cleanly only if every rank got this far.
-
-    specs = selection.specs
-    agree(specs, _OTHER_TENSORS)
-    call.vote()  # With three ranks or more, one may match the sum by chance.
-    if call.rank == 0:
-        return _deliver(deliver, specs, selection.stream(tensors()))
-    deque(tensors(), maxlen=0)
-    return cast(T, None)  # Only rank 0's result counts.
+def _on_each_rank(joint: Joint, deliver: Deliver[T]) -> T:
+    if joint.call.rank:
+        joint.follow()
+        return cast(T, None)  # Only rank 0's result counts.
+    stream = joint.selection.stream(joint.tensors())
+    stream.joint = joint
+    return _deliver(deliver, joint.selection.specs, stream)
 
 
 def _deliver_files(checkpoint: Checkpoint, selection: Selection, deliver: Deliver[T]) -> T:

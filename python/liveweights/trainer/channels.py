@@ -20,7 +20,7 @@ from liveweights.transport.device_ring import DeviceRing, DeviceSender
 from liveweights.transport.frames import Header, Outgoing, Packer
 from liveweights.transport.ring import Ring, RingSender, host_id
 
-Transport = Literal["auto", "shm", "broadcast"]
+Transport = Literal["auto", "shm", "broadcast", "direct", "nixl"]
 _THROUGH_THE_HOST = "Weights pass through host memory, and not by CUDA IPC"
 _Sink = RingSender | Relays | Broadcast
 
@@ -41,7 +41,8 @@ class Channels:
     """Owns the rings and the broadcast group, which updates reuse. One thread of the sending rank uses it at a time."""
 
     def __init__(self, transport: Transport) -> None:
-        self._transport, self._host = transport, host_id()
+        # These carry what a direct publisher cannot send as shards: an adapter, a folder, a background update.
+        self._transport, self._host = "auto" if transport in ("direct", "nixl") else transport, host_id()
         self._ring: Ring | None = None
         self._device_ring: DeviceRing | None = None
         self._relays, self._broadcast = Relays(), Broadcast()

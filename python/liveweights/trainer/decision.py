@@ -62,7 +62,9 @@ class Votes:
         """Whether sending more is useless: too many servers have failed, or none is reading."""
         return self._spare < 0 or not self._unanswered
 
-    def request(self, servers: Iterable[Server], source: RingSource | StreamSource) -> Callable[[], int]:
+    def request(
+        self, servers: Iterable[Server], source: RingSource | StreamSource | protocol.DirectSource
+    ) -> Callable[[], int]:
         """Tell the servers to read from `source`. Returns a count of their ranks, which falls as servers refuse."""
         body = protocol.Publish(source=source, **msgspec.structs.asdict(self._options))
         calls = {server: spawn(self._publish, server, body) for server in servers}

@@ -137,11 +137,15 @@ class Publisher:
             )
             if progress:
                 update.tensors = reported(update.tensors, progress)
+                if update.offer:
+                    update.offer.progress = progress
             return self._send(update)
 
         with self.exclusive():
             source = _source(weights, adapter, config, rename)
-            return gather(source, send, rename=rename, keep=keep, timeout=self.timeout)
+            return gather(
+                source, send, rename=rename, keep=keep, timeout=self.timeout, assist=self._sender.direct.assist
+            )
 
     def publish_async(
         self,
@@ -178,6 +182,7 @@ class Publisher:
                 **_of(source, adapter),
             )
             update.tensors = self._async_copy.put_all(update.tensors, update.manifest)
+            update.offer = None  # It refers to the trainer's memory.
             copied.append(update)
             return self._id
 
@@ -350,6 +355,7 @@ class Publisher:
             self._sender.copies.clear()
             self._sender.adapters.clear()
             self._sender.channels.close()
+            self._sender.direct.close()
             for server in self.servers:
                 server.close()
 

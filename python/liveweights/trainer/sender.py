@@ -22,6 +22,7 @@ from liveweights.trainer.channels import Channels, Transport, whole
 from liveweights.trainer.chooser import Chooser
 from liveweights.trainer.client import Quorum, Server, Targets, commonest, frozen
 from liveweights.trainer.decision import Decision, Rolling, staging_of
+from liveweights.trainer.direct import Direct, Offer
 from liveweights.trainer.frozen import complete_at_the_end, leaves_out, warn_if_never_loaded, with_frozen
 from liveweights.trainer.remote import uses_nccl
 from liveweights.trainer.sent import LastSent
@@ -42,6 +43,10 @@ class Publication:
     tensors: NamedTensors
     rolling: Rolling | None
     started: float
+    offer: Offer | None = None
+    """Without one, the tensors are gathered on this rank."""
+    senders: int = 1
+    """How many trainer ranks take part."""
     is_frozen: bool = False
     """It is partial only in that it leaves frozen tensors out."""
     sent: dict[str, str] = field(default_factory=dict)
@@ -59,7 +64,7 @@ class Sender:
     """
 
     def __init__(self, transport: Transport, delta: bool | None) -> None:
-        self.channels = Channels(transport)
+        self.channels, self.direct = Channels(transport), Direct(transport, delta)
         self.copies: dict[Role, LastSent] = {}
         """The weights last sent. A delta against them goes only to servers that report the same digest."""
         self.adapters = Adapters()
@@ -150,6 +155,8 @@ class Sender:
             rolling=rolling,
             started=started,
             is_frozen=is_frozen,
+            senders=stream.joint.call.size if stream.joint else 1,
+            offer=Offer(joint=stream.joint, manifest=manifest, specs=specs) if stream.joint else None,
         )
 
     def send(self, update: Publication) -> Receipt:
@@ -180,11 +187,14 @@ class Sender:
                 receipts |= again.receipts
                 update.bytes_sent += again.bytes_sent
                 update.caught_up += again.receipts
+        sent, received = _traffic(update, receipts)
         return replace(
             quorum.receipt(receipts),
             delta=any(receipt.delta for receipt in receipts.values()),
             caught_up=[server.url for server in dict.fromkeys(update.caught_up) if server in receipts],
-            bytes_sent=update.bytes_sent,
+            bytes_sent=sum(sent),
+            sent_by_rank=sent,
+            received_by_rank=received,
             seconds=time.perf_counter() - update.started,
         )
 
@@ -201,7 +211,7 @@ class Sender:
                 self.copies[committed.role] = kept.after_frozen_update(update.sent, committed.digest)
 
     def _stage_adapter(self, update: Publication, options: PublishOptions) -> dict[Server, Receipt]:
-        """As `_stage`, without deltas: an adapter is small, and a step changes all of it."""
+        """As `_stream`, without deltas: an adapter is small, and a step changes all of it."""
         quorum = update.quorum
         first = self.channels.send(quorum, update.targets, options, whole(update.tensors))
         update.bytes_sent += first.bytes_sent
@@ -213,12 +223,26 @@ class Sender:
         return first.receipts | second.receipts
 
     def _stage(self, update: Publication, options: PublishOptions) -> dict[Server, Receipt]:
-        """Stream the update. Returns the servers' votes, or with `options.commit` the receipt of the lone server.
+        """Returns the servers' votes, or with `options.commit` the receipt of the lone server."""
+        quorum, offer, targets = update.quorum, update.offer, update.targets
+        pieces = offer and self.direct.choose(offer, targets, options.role, not self.channels.is_local(targets))
+        if not (offer and pieces):
+            return self._stream(update, options, targets)
+        self.copies.pop(options.role, None)
+        first = self.direct.send(offer, pieces, quorum, targets, options)
+        if not (first.retryable and self.direct.is_optional) or quorum.spare + len(first.retryable) < 0:
+            return first.receipts
+        for server in first.retryable:
+            quorum.failed.pop(server, None)
+        return first.receipts | self._stream(update, options, first.retryable)
+
+    def _stream(self, update: Publication, options: PublishOptions, targets: Targets) -> dict[Server, Receipt]:
+        """Send gathered tensors from this rank.
 
         A delta's base is the weights that it was computed against. Servers that do not hold the base, or whose
         stream broke, then get whole tensors from the host copy, in a second stream of the same transaction.
         """
-        quorum, targets, manifest, role = update.quorum, update.targets, update.manifest, options.role
+        quorum, manifest, role = update.quorum, update.manifest, options.role
         is_local = self.channels.is_local(targets)
         # With delta=None the faster kind is chosen. In shared memory and over NCCL there is nothing to choose:
         # finding the changes costs more than sending everything.
@@ -308,6 +332,18 @@ def checked(
     except UpdateRefused as error:
         raise UpdateRefused(f"{error} {note}".strip(), error.kind) from None
     return specs, tensors
+
+
+def _traffic(update: Publication, receipts: Mapping[Server, Receipt]) -> tuple[list[int], list[int]]:
+    """The bytes from each trainer rank and to each server rank, as shards and in rank 0's streams."""
+    offer, received = update.offer, []
+    sent = [offer.sent_by_rank[rank] if offer else 0 for rank in range(update.senders)]
+    sent[0] += update.bytes_sent
+    for server, status in update.targets.items():
+        pieces = offer.received.get(server) if offer else None
+        stream = receipts[server].bytes_sent if server in receipts else 0
+        received += [pieces[rank] if pieces else stream for rank in range(status.ranks)]
+    return sent, received
 
 
 def _copy_and_encode(copy: HostCopy, update: Publication, as_delta: bool) -> Iterator[Outgoing | Patch]:

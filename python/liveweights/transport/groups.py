@@ -39,6 +39,10 @@ class Group:
     """Shuts down the backend that it is given."""
     buffers: list[torch.Tensor] = field(default_factory=list)
     """Kept between updates, since fresh pages cost more than the transfer."""
+    timeout: float = math.inf
+    """The deadline with which it was formed."""
+    engine: Any = None
+    """The direct transport's `Engine`, from its first update on."""
     connect_within: float | None = None
     """Set until NCCL has connected. It does that inside the first collective's call, with no deadline of its own."""
 
@@ -76,6 +80,9 @@ class Group:
 
     def close(self) -> None:
         """Drops the backend: gloo closes its sockets only then, and a traceback may keep this object alive."""
+        engine, self.engine = self.engine, None
+        if engine:
+            engine.close()
         last, self.backend, self.buffers = [self.backend], None, []
         if last[0] is not None:
             self.release(last[0])
@@ -130,6 +137,7 @@ def form_group(join: Join, store: Store, rank: int, timeout: float, form: Form =
     """A group on which a peer's death or silence raises an error in the thread that waits, and nothing else."""
     with _without_watchdog() if join.backend == "nccl" else contextlib.nullcontext():
         group = form(join, store, rank, timeout)
+    group.timeout = timeout
     if join.backend == "nccl":
         group.connect_within = timeout
     if join.connect:

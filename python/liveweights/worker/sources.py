@@ -10,9 +10,10 @@ import torch
 from liveweights.core.tensors import Feed, Spec, buckets_of
 from liveweights.errors import Kind, UpdateRefused, some
 from liveweights.ops import BucketSource, IpcSource, Source, StoredSource, TensorSource
-from liveweights.protocol import DeviceRingSource, DiskSource, RingSource, StreamSource
+from liveweights.protocol import DeviceRingSource, DirectSource, DiskSource, RingSource, StreamSource
 from liveweights.transport import broadcast, device_ring, disk, ipc, ring, tensor
-from liveweights.transport.groups import Groups
+from liveweights.transport.groups import GroupBroken, Groups
+from liveweights.worker import boxes
 from liveweights.worker.pull import store_feed
 from liveweights.worker.transaction import Transaction
 
@@ -43,12 +44,16 @@ class Sources:
     def stage(self, source: Source, transaction: Transaction) -> None:
         if isinstance(source, TensorSource):
             self._stage_tensors(source, transaction)
-            return
-        with self._open(source, transaction.cancelled.is_set, transaction) as feed:
-            transaction.stage(feed)
+        elif isinstance(source, DirectSource):
+            self._stage_direct(source, transaction)
+        else:
+            with self._open(source, transaction.cancelled.is_set, transaction) as feed:
+                transaction.stage(feed)
 
     def discard(self, source: Source, reason: str) -> None:
         """Receive and drop what a refused sender is sending, so that it leaves its collective."""
+        if isinstance(source, DirectSource):  # Its senders have not begun, and the publisher stops them.
+            return
         with contextlib.suppress(UpdateRefused):
             if isinstance(source, BucketSource | StreamSource | IpcSource):
                 with self._open(source, lambda: False) as feed:
@@ -87,6 +92,17 @@ class Sources:
             case StoredSource() if transaction:
                 with store_feed(source, transaction) as feed:
                     yield feed
+
+    def _stage_direct(self, source: DirectSource, transaction: Transaction) -> None:
+        """Any failure closes the group, which tells the senders, and through them this server's other ranks."""
+        with self.groups.using(source.group) as group:
+            try:
+                boxes.stage(source, group, self.rank, transaction, self.timeout)
+            except Exception as error:
+                self.groups.leave(source.group)
+                if isinstance(error, GroupBroken):
+                    raise UpdateRefused(str(error), Kind.SENDER) from None
+                raise
 
     def _stage_tensors(self, source: TensorSource, transaction: Transaction) -> None:
         load_format = source.load_format
