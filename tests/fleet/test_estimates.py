@@ -7,6 +7,9 @@ import pytest
 from benchmark import scaling
 
 
-@pytest.mark.parametrize("table", scaling.TABLES)
+ROUTED = [pytest.param(table, marks=pytest.mark.slow) for table in scaling.ROUTED_TABLES]
+
+
+@pytest.mark.parametrize("table", [*scaling.TABLES, *ROUTED])
 def test_the_page_shows_the_table(table):
     assert table() in (Path(__file__).parents[2] / "docs/scaling.md").read_text()
