@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from liveweights.core.tensors import Spec, dtype_name
 from liveweights.errors import Kind, UpdateRefused
-from liveweights.gather import fp8_loops
+from liveweights.gather import quantizer_loops
 
 FP8 = torch.float8_e4m3fn
 INT4_PER_WORD = 8
@@ -115,7 +115,7 @@ def _peaks(band: torch.Tensor, height: int, width: int) -> torch.Tensor:
     if not _is_compiled(band):
         return _blocks(band, height, width).abs().amax((1, 3))
     bits = band.new_empty((-(-len(band) // height), -(-band.shape[1] // width)), dtype=torch.int16)
-    fp8_loops.peaks(band.view(torch.int16).numpy(), height, width, bits.numpy())
+    quantizer_loops.peaks(band.view(torch.int16).numpy(), height, width, bits.numpy())
     return bits.view(torch.bfloat16)
 
 
@@ -127,13 +127,17 @@ def _divided(band: torch.Tensor, height: int, width: int, scales: torch.Tensor) 
 def _to_fp8(band: torch.Tensor, height: int, width: int, scales: torch.Tensor, out: torch.Tensor) -> None:
     if _is_compiled(band):
         bits, target = band.view(torch.int16).numpy(), out.view(torch.uint8).numpy()
-        fp8_loops.encode(bits, height, width, scales.contiguous().numpy(), target)
+        quantizer_loops.to_fp8(bits, height, width, scales.contiguous().numpy(), target)
     else:
         out.copy_(_divided(band, height, width, scales).clamp_(-_FP8_MAX, _FP8_MAX))
 
 
 def _to_int4(band: torch.Tensor, height: int, width: int, scales: torch.Tensor, out: torch.Tensor) -> None:
-    # compressed-tensors divides in the model's dtype, and that rounding decides some of the values.
-    quotients = _divided(band, height, width, scales).to(band.dtype)
-    nibbles = quotients.round_().clamp_(-8, 7).add_(8).to(torch.uint8)
-    torch.add(nibbles[:, 0::2], nibbles[:, 1::2], alpha=16, out=out.view(torch.uint8))
+    if _is_compiled(band):
+        bits, target = band.view(torch.int16).numpy(), out.view(torch.uint8).numpy()
+        quantizer_loops.to_int4(bits, width, scales.contiguous().numpy(), target)
+    else:
+        # compressed-tensors divides in the model's dtype, and that rounding decides some of the values.
+        quotients = _divided(band, height, width, scales).to(band.dtype)
+        nibbles = quotients.round_().clamp_(-8, 7).add_(8).to(torch.uint8)
+        torch.add(nibbles[:, 0::2], nibbles[:, 1::2], alpha=16, out=out.view(torch.uint8))

@@ -19,6 +19,7 @@ from sglang.srt.layers.quantization.compressed_tensors.schemes import compressed
 from torch.nn import functional
 
 _FP8_MAX = 448.0
+_NO_ZERO_POINTS = "The CPU platform serves INT4 only with no zero points."
 _HOPPER = 90
 """compressed-tensors picks its schemes by the GPU's generation. These are the ones that it picks on an H100."""
 
@@ -104,12 +105,15 @@ def _int4_weight(repacked: torch.Tensor, scale: torch.Tensor, size_k: int, group
 
 def _int4_linear(scheme: Any, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     if not scheme.symmetric:
-        raise ValueError("The CPU platform serves INT4 only with no zero points.")
+        raise ValueError(_NO_ZERO_POINTS)
     weight = _int4_weight(layer.weight_packed, layer.weight_scale, x.shape[-1], scheme.group_size)
-    return functional.linear(x, weight.to(x.dtype), bias)
+    outputs = scheme.kernel_config.partition_weight_shape[1]  # Some releases pad them.
+    return functional.linear(x, weight[:outputs].to(x.dtype), bias)
 
 
 def _int4_experts(scheme: Any, layer: Any, dispatch_output: Any) -> Any:
+    if not scheme.sym:
+        raise ValueError(_NO_ZERO_POINTS)
     w13, w2, group_size = layer.w13_weight_packed, layer.w2_weight_packed, scheme.group_size
     return _run_experts(
         layer,
