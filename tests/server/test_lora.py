@@ -284,6 +284,7 @@ def test_digests_show_a_slot_that_was_written_to(lora, one):
     assert digests(lora, "policy") == expected_digests(one)
 
 
+@slow
 def test_an_abort_spares_the_rest_of_a_batch_and_requests_with_a_longer_id(lora, one, two):
     lora.swap("policy", one)
     body = {"input_ids": [PROMPT] * 2, "lora_path": ["policy", None], "rid": ["r1", "r10"]}
@@ -301,6 +302,7 @@ def test_an_abort_spares_the_rest_of_a_batch_and_requests_with_a_longer_id(lora,
         assert list(map(finish, batch.result(60))) == ["abort", "length"]
 
 
+@slow
 @pytest.mark.parametrize("policy", ["keep", "retract"])
 def test_a_prompt_that_a_swap_meets_half_way_is_computed_by_one_version(lora, one, two, policy):
     prompt = [3 + place % 290 for place in range(1200)]
@@ -384,7 +386,7 @@ def test_stocks_load_leaves_an_open_update_of_the_base_alone(lora, one, b, tmp_p
 
 
 @everywhere
-@pytest.mark.parametrize("mode", ["retract", "in_place", "abort"])
+@pytest.mark.parametrize("mode", ["retract", pytest.param("in_place", marks=slow), pytest.param("abort", marks=slow)])
 def test_an_unload_under_a_pause_returns_and_loses_no_request(lora, one, two, mode):
     for name in ("same", "old"):
         load_tensors(lora, name, one.tensors, one.config).raise_for_status()
@@ -401,6 +403,27 @@ def test_an_unload_under_a_pause_returns_and_loses_no_request(lora, one, two, mo
     assert error(one.model, logprobs(running[1][0].result(60))) < TOLERANCE
     until(lambda: list(lora.status()["adapters"]) == ["same"])
     lora.assert_adapter("same", two, label="a")
+
+
+@everywhere
+@pytest.mark.parametrize("mode", ["in_place", pytest.param("retract", marks=slow), pytest.param("abort", marks=slow)])
+def test_under_a_pause_every_policy_answers(lora, one, two, mode):
+    lora.swap("policy", one)
+    (last, _), (base, chunks) = lora.follow("policy", LONG), lora.follow(None, LONG)
+    lora.ok("/pause_generation", mode=mode)
+    assert lora.try_swap("policy", one.path, in_flight="drain").status_code == (200 if mode == "abort" else 409)
+    for policy in ("keep", "retract"):
+        lora.swap("policy", two, in_flight=policy)
+        lora.ok("/rollback_weights", adapter="policy", in_flight=policy)
+    assert last.done() == (mode == "abort")
+    lora.swap("policy", two, in_flight="abort")
+    assert (finish(last.result(60)), spans(last.result())) == ("abort", ["one"])
+    assert digests(lora, "policy") == expected_digests(two)
+    lora.ok("/continue_generation")
+    lora.assert_adapter("policy", two)
+    if mode != "abort":
+        until(lambda seen=len(chunks): len(chunks) > seen + 2)  # noqa: B008
+        assert not base.done()
 
 
 def test_under_a_pause_a_removal_aborts_or_is_refused(lora, one):
