@@ -10,10 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from liveweights import UpdateRefused
+from liveweights import Store, UpdateRefused
 from liveweights.core.peft import AdapterConfig
 from liveweights.gather import gather
 from liveweights.gather.adapter import AdapterTensors
+from liveweights.trainer.schedule import Schedule
 from tests.gather.ranks import Ranks
 from tests.gather.test_sharded import WRAPPERS
 from tests.gather.wrappers import assert_same, collect, nudge, with_lora
@@ -135,6 +136,18 @@ def test_what_is_no_adapter_or_can_be_read_in_two_ways_is_refused(tmp_path):
         config.write_text(text)
         with pytest.raises(UpdateRefused, match=message):
             read(folder)
+
+
+def test_a_schedule_publishes_when_the_factors_or_their_scale_change(tmp_path):
+    model = with_lora(make_model("llama", 0, tie_word_embeddings=True), target_modules=["embed_tokens", "q_proj"])
+    schedule = Schedule(store := Store(tmp_path), adapter="policy")
+    layer = model.get_submodule(f"base_model.model.{Q}")
+    for step, weight in enumerate([layer.base_layer.weight] * 2 + [layer.lora_A["default"].weight]):
+        weight.data += 1
+        schedule.step(model, step)
+    with peft.helpers.rescale_adapter_scale(model, 0.5):
+        schedule.step(model, 3)
+    assert [version.label for version in store.adapter("policy").versions()] == ["0", "2", "3"]
 
 
 def sharded_adapter_equals_the_saved_one(wrapper):

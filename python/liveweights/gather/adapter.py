@@ -16,6 +16,7 @@ from liveweights.errors import Kind, UpdateRefused, some
 from liveweights.gather import shards
 from liveweights.gather.lora import ModelTensor
 from liveweights.gather.module import CheckpointTensor, ModuleTensors
+from liveweights.transport import adapter_folder
 from liveweights.transport.mapped import MappedFile
 
 logger = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ class AdapterTensors(ModuleTensors):
         if isinstance(weights, torch.nn.Module):
             if self._given is not None:
                 raise UpdateRefused("A PEFT model has its adapter's config, so leave `config` out.", Kind.ADAPTER)
-            tensors, config = self._of_model(weights)
+            tensors, config = self.of_model(weights)
         elif isinstance(weights, str | os.PathLike):
             saved, config = read_folder(Path(weights).expanduser(), self._given)
             tensors = _of_state_dict(saved)
@@ -85,7 +86,8 @@ class AdapterTensors(ModuleTensors):
             self._layers[prefix[:-1]] = _Layer(module, {name.removeprefix(prefix): t for name, t in inside.items()})
         return True
 
-    def _of_model(self, model: torch.nn.Module) -> tuple[dict[str, ModelTensor], dict[str, Any]]:
+    def of_model(self, model: torch.nn.Module) -> tuple[dict[str, ModelTensor], dict[str, Any]]:
+        """The factors, not yet gathered, and the config."""
         self.check()
         name, config = self._choose(model)
         parsed = AdapterConfig.parse(config)
@@ -135,7 +137,7 @@ def read_folder(folder: Path, config: Any = None) -> tuple[dict[str, torch.Tenso
     """What PEFT's `save_pretrained` wrote, and its config unless one is given. `folder` may be a file in it."""
     try:
         if not folder.exists():
-            raise UpdateRefused(f"{folder}: no such folder.", Kind.FILE)
+            folder = Path(adapter_folder.describe(str(folder)).weights)  # It may be a name on the hub.
         named = folder.is_file() and folder.name != CONFIG_FILE
         files = [folder] if named else []
         folder = folder.parent if folder.is_file() else folder

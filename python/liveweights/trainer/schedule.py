@@ -7,6 +7,7 @@ import torch
 
 from liveweights.core.digest import tensor_digest
 from liveweights.gather import ModuleTensors, ranks
+from liveweights.gather.adapter import AdapterTensors
 from liveweights.gather.lora import LoraWeight, ModelTensor
 
 R = TypeVar("R", covariant=True)
@@ -52,14 +53,17 @@ class Schedule(Generic[R]):
         return receipt
 
     def _compare(self, model: torch.nn.Module) -> tuple[bool, Hashable]:
-        module = ModuleTensors(model)
+        # With an adapter the base is not sent, so it is not hashed either.
+        adapter = self._options.get("adapter")
+        module = ModuleTensors(model) if adapter is None else AdapterTensors(model, adapter)
         state = None
 
         def differs() -> bool:
             nonlocal state
             module.check()
-            distinct = {source.identity: (name, source) for name, source in module.tensors.items()}
-            state = tuple((name, _state(source)) for name, source in distinct.values())
+            tensors, config = module.of_model(model) if isinstance(module, AdapterTensors) else (module.tensors, None)
+            distinct = {source.identity: (name, source) for name, source in tensors.items()}
+            state = repr(config), *((name, _state(source)) for name, source in distinct.values())
             return state != self._published
 
         if not (module.collective and ranks.initialized()):
