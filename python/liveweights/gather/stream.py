@@ -14,7 +14,7 @@ from liveweights.gather.boxes import Shards
 from liveweights.gather.export import Export
 from liveweights.gather.joint import Assist, Joint, tensors_of
 from liveweights.gather.module import ModuleTensors
-from liveweights.gather.selection import Selection, TensorStream
+from liveweights.gather.selection import Selection, TensorStream, plain_stream
 from liveweights.gather.shards import RankTensor
 from liveweights.transport.disk import Checkpoint
 
@@ -73,6 +73,8 @@ def gather_jointly(
         boxed = weights
         collective, select = True, lambda: selection.add_shards(tensors_of(boxed, call), boxed.config)
     elif isinstance(weights, Mapping):
+        if not (rename or keep) and (stream := plain_stream(weights)) and (resident := stream.resident):
+            return _deliver(deliver, dict(zip(resident.names, resident.specs, strict=True)), stream), False
         items = weights.items()
         collective, select = any(map(shards.is_sharded, weights.values())), lambda: selection.add_state_dict(items)
     elif isinstance(weights, Iterable) and not isinstance(weights, torch.Tensor | bytes):
@@ -96,6 +98,7 @@ def _on_each_rank(joint: Joint, deliver: Deliver[T]) -> T:
         joint.follow()
         return cast(T, None)  # Only rank 0's result counts.
     stream = joint.selection.stream(joint.tensors())
+    stream.resident = joint.selection.resident() if joint.call.size == 1 else None
     stream.joint = joint
     return _deliver(deliver, joint.selection.specs, stream)
 

@@ -8,7 +8,9 @@ import msgspec
 import numpy as np
 import torch
 
-from liveweights.core import kernels
+from liveweights.core import kernels, table
+from liveweights.core.digest import FUSED_CAST
+from liveweights.core.resident import Resident
 from liveweights.core.tensors import Bucket, Feed, Packed, Patch, Spec, dtype_name, parse_dtype
 from liveweights.errors import Kind, UpdateRefused
 
@@ -63,6 +65,16 @@ class Sink(Protocol):
         """Send what was put in the last slot."""
 
 
+class OutgoingMany(NamedTuple):
+    """Tensors, each to be sent as its one of `dtypes`."""
+
+    tensors: Resident
+    dtypes: list[torch.dtype]
+
+
+Item = Outgoing | OutgoingMany | Patch
+
+
 class Packer:
     """Fills a sink's slots on the sending thread, cutting tensors where a slot ends. `add` keeps no tensor."""
 
@@ -72,32 +84,68 @@ class Packer:
         self._header = Header()
         self._patched = 0
 
-    def add(self, item: Outgoing | Patch) -> None:
-        if isinstance(item, Patch):
-            spec, delta_bytes = item.spec, len(item.blob)
-            source, dtype = torch.from_numpy(np.frombuffer(bytearray(item.blob), np.uint8)), torch.uint8
-            self._patched += spec.nbytes
+    def add(self, item: Item) -> None:
+        if isinstance(item, OutgoingMany):
+            self._add_many(*item)
+        elif isinstance(item, Patch):
+            self._patched += item.spec.nbytes
+            blob = torch.from_numpy(np.frombuffer(bytearray(item.blob), np.uint8))
+            self._add(item.name, item.spec, blob, torch.uint8, len(item.blob))
         else:
-            spec, delta_bytes = Spec(tuple(item.tensor.shape), item.dtype), None
-            source, dtype = item.tensor.contiguous(), item.dtype
+            self._add(item.name, Spec(tuple(item.tensor.shape), item.dtype), item.tensor.contiguous(), item.dtype)
+
+    def _add_many(self, tensors: Resident, dtypes: list[torch.dtype]) -> None:
+        """The tensors that fit a slot whole are cast and copied by one call of a kernel."""
+        pairs = [(spec.dtype, dtype) for spec, dtype in zip(tensors.specs, dtypes, strict=True)]
+        casts = np.array([0 if pair[0] == pair[1] else 1 if pair == FUSED_CAST else -1 for pair in pairs])
+        sizes, labels = tensors.sizes >> np.abs(casts), {dtype: dtype_name(dtype) for dtype in set(dtypes)}
+        padded, first = -(-sizes // _ALIGNMENT) * _ALIGNMENT, 0
+        while first < len(dtypes):
+            slot, header = self._open_slot(), self._header
+            some = slice(first, first + MAX_ENTRIES - len(header.entries))
+            ends = header.nbytes + np.cumsum(padded[some])
+            fits = (ends <= slot.numel()) & (casts[some] >= 0) & (slot.device == tensors.device)
+            if not (count := int(np.logical_and.accumulate(fits).sum())):
+                self.add(Outgoing(tensors.names[first], tensors.tensors[first], dtypes[first]))
+                first += 1
+                continue
+            some, first = slice(first, first + count), first + count
+            offsets, header.nbytes = ends[:count] - padded[some], int(ends[count - 1])
+            rows = table.copies(slot.data_ptr() + offsets, tensors.addresses[some], sizes[some])
+            rows[:, kernels.CAST] = casts[some]
+            table.copy(rows, slot.device)
+            kinds, shapes = map(labels.get, dtypes[some]), (spec.shape for spec in tensors.specs[some])
+            columns = tensors.names[some], kinds, shapes, offsets.tolist(), sizes[some].tolist(), [0] * count
+            header.entries += map(FrameEntry, *columns)  # type: ignore[arg-type]
+            self._flush_if_full(slot)
+
+    def _add(
+        self, name: str, spec: Spec, source: torch.Tensor, dtype: torch.dtype, delta_bytes: int | None = None
+    ) -> None:
         start, size, total = 0, dtype.itemsize, source.numel()
         while True:
-            if self._slot is None:
-                self._slot = self._sink.slot()
-            slot, offset = self._slot, self._header.nbytes
+            slot, offset = self._open_slot(), self._header.nbytes
             count = min(total - start, (slot.numel() - offset) // size)
             if source.is_cpu and slot.is_cpu and source.dtype == dtype:  # Making views costs as much as copying 100 KB.
                 kernels.stream(source.data_ptr() + start * size, slot.data_ptr() + offset, count * size)
             else:
                 slot[offset : offset + count * size].view(dtype).copy_(source.detach().view(-1)[start : start + count])
-            entry = FrameEntry(item.name, dtype_name(spec.dtype), spec.shape, offset, count * size, start, delta_bytes)
+            entry = FrameEntry(name, dtype_name(spec.dtype), spec.shape, offset, count * size, start, delta_bytes)
             self._header.entries.append(entry)
             self._header.nbytes += -(-entry.nbytes // _ALIGNMENT) * _ALIGNMENT
-            is_full = self._header.nbytes >= slot.numel() or len(self._header.entries) == MAX_ENTRIES
-            if is_full or self._patched >= _PATCHED_BYTES:
-                self._flush()
+            self._flush_if_full(slot)
             if (start := start + count) == total:
                 return
+
+    def _open_slot(self) -> torch.Tensor:
+        if self._slot is None:
+            self._slot = self._sink.slot()
+        return self._slot
+
+    def _flush_if_full(self, slot: torch.Tensor) -> None:
+        is_full = self._header.nbytes >= slot.numel() or len(self._header.entries) == MAX_ENTRIES
+        if is_full or self._patched >= _PATCHED_BYTES:
+            self._flush()
 
     def finish(self, digest: str | None) -> None:
         self._header.last, self._header.digest = True, digest
@@ -108,8 +156,7 @@ class Packer:
         self._flush()
 
     def _flush(self) -> None:
-        if self._slot is None:
-            self._sink.slot()
+        self._open_slot()
         header, self._header, self._slot, self._patched = self._header, Header(), None, 0
         self._sink.send(header)
 
