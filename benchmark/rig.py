@@ -83,6 +83,31 @@ def pss(server):
     return sum(psutil.Process(pid).memory_full_info().pss for pid in server.pids())
 
 
+def anonymous(server):
+    """The private memory of its processes. It leaves out files, and the ring, which is the trainer's."""
+    return sum((info := psutil.Process(pid).memory_info()).rss - info.shared for pid in server.pids())
+
+
+class Peak:
+    """The largest `value` of a function, which a thread calls every few milliseconds."""
+
+    def __init__(self, read):
+        self.value, self._read, self._done = 0, read, threading.Event()
+        self._thread = threading.Thread(target=self._watch)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception):
+        self._done.set()
+        self._thread.join()
+
+    def _watch(self):
+        while not self._done.wait(0.002):
+            self.value = max(self.value, self._read())
+
+
 class Stream:
     """One long answer, and the time at which each of its tokens arrived."""
 

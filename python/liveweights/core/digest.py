@@ -120,7 +120,8 @@ def scan(jobs: Sequence[Job]) -> list[Scan]:
 
 
 def tensor_digest(name: str, tensor: torch.Tensor) -> int:
-    return scan([Job.reading(Piece.whole(name, tensor))])[0].digest
+    piece = Piece.whole(name, tensor if table.runs_on(tensor.device) else tensor.cpu())
+    return scan([Job.reading(piece)])[0].digest
 
 
 def total(digests: Iterable[int]) -> str:

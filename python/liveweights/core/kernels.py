@@ -171,11 +171,11 @@ def copy_rows(table: Any) -> None:
 
 @njit(nogil=True, cache=True)
 def swap_rows(table: Any) -> None:
+    """Exchange the bytes at SOURCE and at MEMORY, for rows of one run."""
     for job in table:
-        memory = carray(pointer(job[MEMORY]), job[RUN], np.uint8)
-        source = carray(pointer(job[SOURCE]), job[RUN], np.uint8)
+        one, other = carray(pointer(job[MEMORY]), job[RUN], np.uint8), carray(pointer(job[SOURCE]), job[RUN], np.uint8)
         for at in range(job[RUN]):
-            memory[at], source[at] = source[at], memory[at]
+            one[at], other[at] = other[at], one[at]
 
 
 @njit(nogil=True, cache=True)

@@ -35,9 +35,11 @@ class Resident:
         devices, addresses = set(_each(values, "device")), list(map(torch.Tensor.data_ptr, values))
         if len(devices) > 1 or not all(addresses) or not all(map(torch.Tensor.is_contiguous, values)):
             return None
+        if not table.runs_on(device := devices.pop()):
+            return None
         pairs = zip(map(tuple, _each(values, "shape")), _each(values, "dtype"), strict=True)
         specs = list(map(tuple.__new__, itertools.repeat(Spec), pairs))
-        return cls(list(tensors), values, specs, addresses, devices.pop())
+        return cls(list(tensors), values, specs, addresses, device)
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         return zip(self.names, map(torch.Tensor.detach, self.tensors), strict=True)

@@ -3,8 +3,10 @@
 Every address is one that the device can reach: its own memory, or pinned memory of the host.
 """
 
+import functools
 import importlib
 import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,11 +15,11 @@ import torch
 
 from liveweights.core import kernels, words
 from liveweights.core.kernels import COLUMNS, MEMORY, PITCH, ROWS, RUN, SOURCE, SOURCE_PITCH, Array
-from liveweights.core.words import DENSE, most_words
 
-__all__ = ["DENSE", "Compared", "compare", "copies", "copy", "exchange", "most_words", "of", "scan", "swap", "warm_up"]
+logger = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
+DENSE, most_words = words.DENSE, words.most_words
 
 
 class Compared(NamedTuple):
@@ -47,6 +49,14 @@ def copy(table: Array, device: torch.device) -> None:
         kernels.copy_rows(table)
     else:
         _triton().scan(table, device)
+
+
+def swap(table: Array, device: torch.device) -> None:
+    """Exchange the bytes at SOURCE and at MEMORY, for rows of one run each."""
+    if device.type == "cpu":
+        kernels.swap_rows(table)
+    else:
+        _triton().swap(table, device)
 
 
 def scan(table: Array, device: torch.device) -> tuple[Array, Array]:
@@ -94,6 +104,18 @@ def warm_up(device: torch.device) -> None:
     scan(table, device)
     copy(table, device)
     swap(table, device)
+
+
+@functools.cache
+def runs_on(device: torch.device) -> bool:
+    """For a trainer, whose device may have no Triton, or whose host no C compiler for Triton's launcher."""
+    try:
+        if device.type != "cpu":
+            warm_up(device)
+    except Exception as error:
+        logger.warning("Tensors on %s are hashed on the host, since Triton does not run there: %r", device, error)
+        return False
+    return True
 
 
 def _triton() -> Any:

@@ -186,13 +186,13 @@ class Selection:
 
 
 def plain_stream(weights: Mapping[str, torch.Tensor]) -> TensorStream | None:
-    """For a state dict that `Selection` would pass on as it is, but for ties. This is ten times quicker for each tensor."""
+    """For a state dict that `Selection` would pass on as it is, but for ties. This takes far less for each tensor."""
     if set(map(type, weights)) != {str} or "" in weights or not (resident := Resident.of(weights)):
         return None
     names = "\n" + "\n".join(weights)
     if any(mark in names for mark in ("\nmodule.", "_orig_mod.", "_wrapped_module.", ".lora_")):
         return None
-    if any(map(shards.is_sharded, weights.values())) or any(spec.shape == (0,) for spec in resident.specs):
+    if "deepspeed" in sys.modules and any(map(shards.is_sharded, weights.values())):
         return None
     tied: dict[str, list[str]] = {}
     if len(set(resident.addresses)) < len(weights):

@@ -58,7 +58,7 @@ class Shadow:
         on_host = [storage for storage in new if "cpu" in (storage.device.type, self.device.type)]
         try:
             spares = {live: _empty(live.nbytes(), live.device).untyped_storage() for live in set(new) - set(on_host)}
-            spares.update(zip(on_host, self._allocate_on_host(on_host), strict=True))
+            spares.update(zip(on_host, self._allocate_on_host(on_host) if on_host else (), strict=True))
         except (OSError, torch.OutOfMemoryError, torch.cuda.CudaError) as error:
             raise UpdateRefused(
                 f"No room on {self.device} for a shadow of {sum(storage.nbytes() for storage in new)} bytes. "
@@ -131,7 +131,11 @@ class Shadow:
         self._spares.clear()
 
     def _allocate_on_host(self, lives: Sequence[UntypedStorage]) -> list[UntypedStorage]:
-        spares = pages.allocate([live.nbytes() for live in lives])
+        sizes = [live.nbytes() for live in lives]
+        # A mapping is granted whatever its size, and the kernel would end the server once it is written.
+        if self.journals and sum(sizes) > available_bytes():
+            raise OSError
+        spares = pages.allocate(sizes)
         if any(live.device.type == "cuda" for live in lives):
             # Torch's pinned allocator rounds each size up to a power of two, and keeps what is freed.
             start, stop, runtime = (
