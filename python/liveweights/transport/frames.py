@@ -10,8 +10,9 @@ import torch
 
 from liveweights.core import kernels, table
 from liveweights.core.digest import FUSED_CAST
+from liveweights.core.manifest import Manifest
 from liveweights.core.resident import Resident
-from liveweights.core.tensors import Bucket, Feed, Packed, Patch, Spec, dtype_name, parse_dtype
+from liveweights.core.tensors import Bucket, Feed, NamedTensors, Packed, Patch, Spec, dtype_name, parse_dtype
 from liveweights.errors import Kind, UpdateRefused
 
 MAX_ENTRIES = 1024
@@ -20,6 +21,8 @@ _ALIGNMENT = 64
 # A delta is small, but applying it takes as long as its tensor is large. A frame is sent once its deltas stand for this
 # many bytes, so that the receiver works while the sender encodes more.
 _PATCHED_BYTES = 16 << 20
+# A sender looks between two items whether the update is lost already.
+_ITEM_BYTES = 64 << 20
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -73,6 +76,17 @@ class OutgoingMany(NamedTuple):
 
 
 Item = Outgoing | OutgoingMany | Patch
+
+
+def whole(tensors: NamedTensors, manifest: Manifest | None = None) -> Iterator[Outgoing | OutgoingMany]:
+    """The tensors as items of a stream. With a manifest, each is cast to its served dtype on the way."""
+    spec_of = (lambda name: manifest.specs.get(name) or manifest.spec(name)) if manifest else (lambda name: None)
+    if not isinstance(tensors, Resident):
+        return (Outgoing(name, tensor, (spec_of(name) or tensor).dtype) for name, tensor in tensors)
+    return (
+        OutgoingMany(part, [(spec_of(name) or own).dtype for name, own in zip(part.names, part.specs, strict=True)])
+        for part in tensors.in_parts(_ITEM_BYTES)
+    )
 
 
 class Packer:
