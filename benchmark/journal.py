@@ -37,7 +37,9 @@ def measure(path, versions, shadow):
         publisher.publish(versions[1])
         publisher.rollback()
         assert publisher.verify(versions[0]) == []
-    seconds, pause = (statistics.median(getattr(each, name) for each in receipts) for name in ("seconds", "pause_seconds"))
+    seconds, pause = (
+        statistics.median(getattr(each, name) for each in receipts) for name in ("seconds", "pause_seconds")
+    )
     return seconds, pause, peak, receipts[-1].journal
 
 

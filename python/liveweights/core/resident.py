@@ -1,9 +1,9 @@
 """A trainer's tensors as columns of addresses and shapes, so that one call of a kernel can send or hash them all."""
 
-import itertools
 import operator
-from collections.abc import Iterator, Mapping, Set
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 
 from liveweights.core import table
 from liveweights.core.kernels import SEED, STRIDE, Array, seed_of
-from liveweights.core.tensors import Spec
+from liveweights.core.tensors import Spec, spec_of
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 
@@ -23,7 +23,9 @@ class Resident:
     names: list[str]
     tensors: list[torch.Tensor]
     specs: list[Spec]
-    addresses: list[int]
+    addresses: Array
+    sizes: Array
+    """In bytes."""
     device: torch.device
 
     @classmethod
@@ -32,40 +34,38 @@ class Resident:
         values = list(tensors.values())
         if not values or not set(map(type, values)) <= _PLAIN or set(_each(values, "layout")) != {torch.strided}:
             return None
-        devices, addresses = set(_each(values, "device")), list(map(torch.Tensor.data_ptr, values))
-        if len(devices) > 1 or not all(addresses) or not all(map(torch.Tensor.is_contiguous, values)):
+        devices, addresses = set(_each(values, "device")), np.fromiter(map(torch.Tensor.data_ptr, values), np.int64)
+        if len(devices) > 1 or not addresses.all() or not all(map(torch.Tensor.is_contiguous, values)):
             return None
-        if not table.runs_on(device := devices.pop()):
+        sizes = np.fromiter(_each(values, "nbytes"), np.int64)
+        if not sizes.all() or not table.runs_on(device := devices.pop()):
             return None
-        pairs = zip(map(tuple, _each(values, "shape")), _each(values, "dtype"), strict=True)
-        specs = list(map(tuple.__new__, itertools.repeat(Spec), pairs))
-        return cls(list(tensors), values, specs, addresses, device)
+        specs = list(map(spec_of, _each(values, "shape"), _each(values, "dtype")))
+        return cls(list(tensors), values, specs, addresses, sizes, device)
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         return zip(self.names, map(torch.Tensor.detach, self.tensors), strict=True)
 
     def __getitem__(self, part: slice) -> "Resident":
-        names, tensors, specs, addresses = self.names[part], self.tensors[part], self.specs[part], self.addresses[part]
-        return replace(self, names=names, tensors=tensors, specs=specs, addresses=addresses)
+        lists = self.names[part], self.tensors[part], self.specs[part]
+        return Resident(*lists, self.addresses[part], self.sizes[part], self.device)
 
-    def only(self, names: Set[str]) -> "Resident":
-        mask = list(map(names.__contains__, self.names))
-        columns: Any = self.names, self.tensors, self.specs, self.addresses
-        return Resident(*(list(itertools.compress(column, mask)) for column in columns), self.device)  # type: ignore[call-arg, arg-type]
+    def where(self, mask: list[bool]) -> "Resident":
+        lists = list(compress(self.names, mask)), list(compress(self.tensors, mask)), list(compress(self.specs, mask))
+        return Resident(*lists, self.addresses[mask], self.sizes[mask], self.device)
 
-    @property
-    def sizes(self) -> Array:
-        """In bytes."""
-        return np.fromiter(_each(self.tensors, "nbytes"), np.int64)
+    def matches(self, specs: Mapping[str, Spec]) -> bool:
+        """Whether each tensor is there under its own name, with its shape and dtype."""
+        return list(map(specs.get, self.names)) == self.specs
 
     def in_parts(self, nbytes: int) -> Iterator["Resident"]:
         """Consecutive tensors, about so many bytes at a time."""
         starts = np.unique((np.cumsum(self.sizes) - 1) // nbytes, return_index=True)[1].tolist()
-        return (self[start:stop] for start, stop in itertools.pairwise([*starts, len(self.names)]))
+        return (self[start:stop] for start, stop in pairwise([*starts, len(self.names)]))
 
     def digests(self) -> list[int]:
-        rows = table.copies(self.addresses, 0, sizes := self.sizes)
-        rows[:, STRIDE], rows[:, SEED] = sizes, list(map(seed_of, self.names))
+        rows = table.copies(self.addresses, 0, self.sizes)
+        rows[:, STRIDE], rows[:, SEED] = self.sizes, list(map(seed_of, self.names))
         return table.scan(rows, self.device)[0].tolist()  # type: ignore[no-any-return]
 
 

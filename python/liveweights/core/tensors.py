@@ -1,5 +1,6 @@
 """The types in which tensors pass from a transport to the worker, and small helpers for their bytes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -32,6 +33,12 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+
+@functools.lru_cache(4096)
+def spec_of(shape: tuple[int, ...], dtype: torch.dtype) -> Spec:
+    """One object for all tensors of a kind. A model has few kinds, and thousands of new tuples start the collector."""
+    return Spec(tuple(shape), dtype)
 
 
 class Piece(NamedTuple):

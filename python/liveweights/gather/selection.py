@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from liveweights.core.resident import Resident
@@ -195,12 +196,13 @@ def plain_stream(weights: Mapping[str, torch.Tensor]) -> TensorStream | None:
     if "deepspeed" in sys.modules and any(map(shards.is_sharded, weights.values())):
         return None
     tied: dict[str, list[str]] = {}
-    if len(set(resident.addresses)) < len(weights):
-        firsts: dict[Hashable, str] = {}
-        for name, place in zip(resident.names, zip(resident.addresses, resident.specs, strict=True), strict=True):
-            if (first := firsts.setdefault(place, name)) != name:
+    if len(np.unique(resident.addresses)) < len(weights):
+        places = zip(resident.addresses.tolist(), resident.specs, strict=True)
+        firsts = list(map({}.setdefault, places, resident.names))  # type: ignore[var-annotated]
+        for first, name in zip(firsts, resident.names, strict=True):
+            if first != name:
                 tied.setdefault(first, []).append(name)
-        resident = resident.only(set(firsts.values()))
+        resident = resident.where(list(map(str.__eq__, firsts, resident.names)))
     stream = TensorStream(iter(resident), tied)
     stream.resident = resident
     return stream

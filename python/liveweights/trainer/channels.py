@@ -10,14 +10,14 @@ from typing import Literal
 import torch
 
 from liveweights.core import cuda
-from liveweights.core.manifest import Manifest
-from liveweights.core.tensors import NamedTensors, Patch, copy_into
+from liveweights.core.tensors import copy_into
 from liveweights.protocol import DeviceRingSource, PublishOptions, Receipt, RingSource
 from liveweights.trainer.client import Quorum, Server, Targets
 from liveweights.trainer.decision import RETRYABLE, Votes
 from liveweights.trainer.remote import Broadcast, Relays, uses_nccl, warn_once
 from liveweights.transport.device_ring import DeviceRing, DeviceSender
-from liveweights.transport.frames import Header, Outgoing, Packer
+from liveweights.transport.frames import Header, Item, Packer, device_of
+from liveweights.transport.frames import whole as whole
 from liveweights.transport.ring import Ring, RingSender, host_id
 
 Transport = Literal["auto", "shm", "broadcast", "direct", "nixl"]
@@ -58,7 +58,7 @@ class Channels:
         quorum: Quorum,
         targets: Targets,
         options: PublishOptions,
-        items: Iterable[Outgoing | Patch],
+        items: Iterable[Item],
         digest: Callable[[], str | None] = lambda: None,
     ) -> Delivery:
         """Stream `items`, and then the `digest` that they must add up to. Refusals go into `quorum.failed`.
@@ -145,20 +145,15 @@ class Channels:
             yield sender
 
 
-def _device_of_first(items: Iterable[Outgoing | Patch]) -> tuple[torch.device | None, Iterator[Outgoing | Patch]]:
+def _device_of_first(items: Iterable[Item]) -> tuple[torch.device | None, Iterator[Item]]:
     """Where the trainer's tensors are, and all the items still. The first is not kept alive, since it may be large."""
     rest = iter(items)
     first = list(itertools.islice(rest, 1))
-    device = first[0].tensor.device if first and isinstance(first[0], Outgoing) else None
+    device = device_of(first[0]) if first else None
     return device, itertools.chain((first.pop() for _ in range(len(first))), rest)
 
 
-def whole(tensors: NamedTensors, manifest: Manifest | None = None) -> Iterator[Outgoing]:
-    """The tensors as items of a stream. With a manifest, each is cast to its served dtype on the way."""
-    return (Outgoing(name, tensor, ((manifest and manifest.spec(name)) or tensor).dtype) for name, tensor in tensors)
-
-
-def _pack(packer: Packer, items: Iterable[Outgoing | Patch], digest: Callable[[], str | None], votes: Votes) -> None:
+def _pack(packer: Packer, items: Iterable[Item], digest: Callable[[], str | None], votes: Votes) -> None:
     try:
         for item in items:
             if votes.is_lost:

@@ -78,15 +78,21 @@ class OutgoingMany(NamedTuple):
 Item = Outgoing | OutgoingMany | Patch
 
 
+def device_of(item: Item) -> torch.device | None:
+    if isinstance(item, Patch):
+        return None
+    return item.tensor.device if isinstance(item, Outgoing) else item.tensors.device
+
+
 def whole(tensors: NamedTensors, manifest: Manifest | None = None) -> Iterator[Outgoing | OutgoingMany]:
     """The tensors as items of a stream. With a manifest, each is cast to its served dtype on the way."""
-    spec_of = (lambda name: manifest.specs.get(name) or manifest.spec(name)) if manifest else (lambda name: None)
+
+    def dtype_of(name: str, own: Spec | torch.Tensor) -> torch.dtype:
+        return ((manifest and (manifest.specs.get(name) or manifest.spec(name))) or own).dtype
+
     if not isinstance(tensors, Resident):
-        return (Outgoing(name, tensor, (spec_of(name) or tensor).dtype) for name, tensor in tensors)
-    return (
-        OutgoingMany(part, [(spec_of(name) or own).dtype for name, own in zip(part.names, part.specs, strict=True)])
-        for part in tensors.in_parts(_ITEM_BYTES)
-    )
+        return (Outgoing(name, tensor, dtype_of(name, tensor)) for name, tensor in tensors)
+    return (OutgoingMany(part, list(map(dtype_of, part.names, part.specs))) for part in tensors.in_parts(_ITEM_BYTES))
 
 
 class Packer:
