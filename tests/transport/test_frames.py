@@ -4,6 +4,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from liveweights.core.digest import tensor_digest
+from liveweights.core.manifest import Manifest
+from liveweights.core.resident import Resident
 from liveweights.core.tensors import Patch, Piece, Spec
 from liveweights.errors import UpdateRefused
 from liveweights.protocol import MAX_NAME
@@ -16,6 +19,7 @@ from liveweights.transport.frames import (
     Packer,
     decode_header,
     unpack,
+    whole,
 )
 
 DTYPES = st.sampled_from([torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.bool])
@@ -109,3 +113,25 @@ def test_the_deltas_of_large_tensors_do_not_wait_for_a_full_frame():
         packer.add(patch)
     packer.finish(None)
     assert list(unpack(frames).buckets) == [sent[:2], sent[2:4], sent[4:]]
+
+
+FLOATS = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.lists(st.integers(1, 12), max_size=2), FLOATS, FLOATS), min_size=1, max_size=12))
+def test_tensors_packed_by_one_call_arrive_as_torch_casts_them(kinds):
+    generator, frames = torch.Generator().manual_seed(0), Frames()
+    tensors = {f"t{n}": torch.randn(shape, generator=generator).to(own) for n, (shape, own, _) in enumerate(kinds)}
+    expected = {name: tensor.to(kind[2]) for (name, tensor), kind in zip(tensors.items(), kinds, strict=True)}
+    packer, resident = Packer(frames), Resident.of(tensors)
+    for item in whole(resident, Manifest(specs={name: Spec.of(tensor) for name, tensor in expected.items()})):
+        packer.add(item)
+    packer.finish(None)
+    torch.testing.assert_close(joined(unpack(frames)), expected, rtol=0, atol=0)
+    assert resident.digests() == [tensor_digest(*pair) for pair in tensors.items()]
+
+
+@pytest.mark.parametrize("odd", [torch.ones(2, 3).T, torch.ones(4)[2:2], torch.ones(2, device="meta")])
+def test_a_tensor_that_is_not_one_run_of_memory_is_never_read_by_its_address(odd):
+    assert Resident.of({"plain": torch.ones(2), "odd": odd}) is None

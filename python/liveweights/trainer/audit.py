@@ -6,7 +6,10 @@ from dataclasses import replace
 import msgspec
 
 from liveweights.core.digest import tensor_digest
+from liveweights.core.manifest import Manifest
 from liveweights.core.peft import AdapterConfig
+from liveweights.core.resident import Resident
+from liveweights.core.tensors import NamedTensors
 from liveweights.errors import Conflict, Kind, UpdateRefused, some
 from liveweights.gather import TensorStream
 from liveweights.protocol import Digests, OfRole, PublishOptions, Receipt, StoreSource
@@ -39,11 +42,7 @@ def verify(
     manifest, targets = sender.manifest(quorum, quorum.statuses(), model)
     _, tensors = checked(manifest, specs, stream, partial=True, prefixes=prefixes)
     reading = spawn(quorum.ask, targets, "/weight_digests", OfRole(role=model.role, adapter=model.adapter), Digests)
-    ours = [
-        (name, part, tensor_digest(part, values.to(manifest.specs[part].dtype)))
-        for name, tensor in tensors
-        for part, values in manifest.split(name, tensor)
-    ]
+    names, parts, ours = _digests(manifest, tensors)
     served = {server: answer.tensors for server, answer in reading.result().items()}
     if not ours:
         raise UpdateRefused(
@@ -52,11 +51,19 @@ def verify(
             Kind.INCOMPLETE,
         )
     quorum.require()
+    wrong: list[str] = []
     for server, theirs in served.items():
-        if not model.adapter and (unreadable := [name for name, part, _ in ours if part not in theirs]):
+        if list(map(theirs.get, parts)) == ours:
+            continue
+        differing = [
+            (name, part) for name, part, own in zip(names, parts, ours, strict=True) if theirs.get(part) != own
+        ]
+        if not model.adapter and (unreadable := [name for name, part in differing if part not in theirs]):
             raise UpdateRefused(f"{server.url} cannot read back {some(unreadable)}.", Kind.UNREADABLE)
+        wrong += (name for name, _ in differing)
     quorum.warn()
-    wrong = [name for name, part, value in ours if any(theirs.get(part) != value for theirs in served.values())]
+    if len(served) > 1 and wrong:
+        wrong = list(filter(set(wrong).__contains__, names))  # In the trainer's order.
     if model.adapter:
         # A served adapter may have more modules than this one, or the same values at another scale.
         wrong += (name for theirs in served.values() for name in theirs if name not in manifest.specs)
@@ -64,6 +71,18 @@ def verify(
         adapters = (targets[server].adapters.get(model.adapter) for server in served)
         wrong += ("lora_alpha" for each in adapters if each and not math.isclose(each.scale, scale))
     return list(dict.fromkeys(wrong))
+
+
+def _digests(manifest: Manifest, tensors: NamedTensors) -> tuple[list[str], list[str], list[int]]:
+    """For each of the manifest's tensors among these: the trainer's name for it, the manifest's, and its digest."""
+    if isinstance(tensors, Resident) and tensors.matches(manifest.specs):
+        return tensors.names, tensors.names, tensors.digests()
+    found = [
+        (name, part, tensor_digest(part, values.to(manifest.specs[part].dtype)))
+        for name, tensor in tensors
+        for part, values in manifest.split(name, tensor)
+    ]
+    return [row[0] for row in found], [row[1] for row in found], [row[2] for row in found]
 
 
 def level(

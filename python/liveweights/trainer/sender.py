@@ -320,6 +320,8 @@ def checked(
 
     try:
         manifest.check_config(stream.config)
+        if stream.resident and specs == manifest.specs and not prefixes:
+            return specs, stream.resident
         specs, stream = as_served(manifest, specs, stream)
         needed = with_frozen(manifest, prefixes)
         if specs is None:
