@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmark import trillion
 from liveweights.core.routes import Routes
-from liveweights.transport.direct import BUCKET_BYTES, PIECES_IN_A_BUCKET
+from liveweights.transport.direct import BUCKET_BYTES, PIECES_IN_A_BUFFER
 from liveweights.worker.journal import ENTRY_BYTES
 
 GB = 1e9
@@ -89,7 +89,7 @@ class Load(NamedTuple):
 
 def loads(held, needed):
     """Of the trainer's ranks, and of the servers'."""
-    routes, limit = Routes(trillion.model().sizes, held, needed), BUCKET_BYTES["cuda"] // PIECES_IN_A_BUCKET
+    routes, limit = Routes(trillion.model().sizes, held, needed), BUCKET_BYTES["cuda"] // 2 // PIECES_IN_A_BUFFER
     nbytes, pieces = routes.traffic(), [[0] * len(needed) for _ in held]
     for sender, row in enumerate(pieces):
         for names, moves in routes._moves(sender):

@@ -6,7 +6,6 @@ import pytest
 
 from benchmark import scaling
 
-
 ROUTED = [pytest.param(table, marks=pytest.mark.slow) for table in scaling.ROUTED_TABLES]
 
 

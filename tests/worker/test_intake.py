@@ -9,7 +9,7 @@ from liveweights.core.tensors import Patch, Piece, Spec
 from liveweights.errors import UpdateRefused
 from liveweights.protocol import ManifestInfo
 from liveweights.worker.intake import Intake
-from liveweights.worker.loading import Batches
+from liveweights.worker.waiting import Waiting
 from tests.worker.world import pieces
 
 BF16 = torch.bfloat16
@@ -96,14 +96,12 @@ def test_a_manifest_crosses_the_wire():
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.integers(1, 24))
 def test_a_fused_tensor_splits_alike_however_it_is_cut(length):
-    fused, intake, loaded = torch.arange(24, dtype=BF16).view(8, 3), Intake(MANIFEST), []
-    batches = Batches(MANIFEST, loaded.extend, {})
+    fused, intake, waiting = torch.arange(24, dtype=BF16).view(8, 3), Intake(MANIFEST), Waiting()
     for bucket in pieces({QKV: fused}, length):
         for part in intake.accept(bucket):
-            batches.add(part)
-    batches.finish()
+            waiting.add(part)
     expected = [(Q, fused[:4].tolist()), (K, fused[4:6].tolist()), (V, fused[6:].tolist())]
-    assert [(name, tensor.tolist()) for name, tensor in loaded] == expected
+    assert [(name, tensor.tolist()) for name, tensor in waiting.tensors.items()] == expected
     assert [(name, tensor.tolist()) for name, tensor in MANIFEST.split(QKV, fused)] == expected
 
 
@@ -148,15 +146,3 @@ def test_tied_tensors_must_be_equal_once_cast(names):
 @pytest.mark.parametrize("patch", [Patch(QKV, Spec((8, 3), BF16), b""), Patch(Q, Spec((4, 3), torch.float32), b"")])
 def test_a_delta_is_neither_split_nor_cast(patch):
     assert refusal(Intake(MANIFEST).accept, [patch])[0] == "base"
-
-
-def test_deepseeks_pair_reaches_the_loader_in_one_call():
-    pair = ["attn.q_a_proj.weight", "attn.kv_a_proj_with_mqa.weight"]
-    calls = []
-    batches = Batches(Manifest(specs=dict.fromkeys(pair, SPECS[K])), calls.append, {})
-    batches.add(piece(pair[1], shape=(2, 3)))
-    batches.flush()
-    assert refusal(batches.finish) == ("incomplete", f"{pair[1]} loads only together with {pair[0]}.")
-    batches.add(piece(pair[0], shape=(2, 3)))
-    batches.finish()
-    assert [sorted(name for name, _ in call) for call in calls] == [sorted(pair)]

@@ -49,7 +49,7 @@ class Layout(NamedTuple):
     @property
     def wholes(self) -> npt.NDArray[np.bool_]:
         """For each name, whether it is `WHOLE`."""
-        return np.array([pattern == WHOLE for pattern in self.patterns])[self.choices]  # type: ignore[no-any-return]
+        return np.array([pattern == WHOLE for pattern in self.patterns])[self.choices]
 
     def encode(self) -> bytes:
         return zstandard.compress(msgspec.msgpack.encode((self.patterns, self.choices.tobytes())))

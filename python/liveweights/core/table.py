@@ -88,14 +88,6 @@ def exchange(chunks: Sequence[torch.Tensor]) -> None:
             words.exchange(chunk.numpy().view(np.uint64))
 
 
-def swap(table: Array, device: torch.device) -> None:
-    """Exchange the bytes of each row's source and memory, for rows of one run."""
-    if device.type == "cpu":
-        kernels.swap_rows(table)
-    else:
-        _triton().swap(table, device)
-
-
 def warm_up(device: torch.device) -> None:
     """Compile or load the kernels now. In an update that would hold the GIL, and in a commit all generation."""
     old, new = torch.zeros(2, dtype=torch.uint8, device=device), torch.ones(2, dtype=torch.uint8, device=device)

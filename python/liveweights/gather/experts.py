@@ -46,7 +46,7 @@ def fuse(manifest: Manifest, tensors: NamedTensors) -> Iterator[tuple[str, torch
 
 
 def _stack(manifest: Manifest, spec: Spec, parts: list[torch.Tensor]) -> torch.Tensor:
-    whole = torch.cat(parts).unflatten(0, (spec.shape[0], -1))
+    whole = torch.unflatten(torch.cat(parts), 0, (spec.shape[0], -1))
     return whole.mT if _INPUTS_FIRST[manifest.config["model_type"]] else whole
 
 

@@ -50,7 +50,7 @@ class Holdings:
         skews: Counter[str] = Counter()
         for tensor, parts in self._mine.items():
             for index, (region, values) in enumerate(parts):
-                if len(owners := (self._owners[tensor] or {}).get(region, ())) > 1:
+                if len(owners := (self._owners[tensor] or {}).get(region, [])) > 1:
                     # The first replica counts against all others, so that equal ones add up to nothing.
                     weight = 1 - len(owners) if owners[0] == (self._call.rank, index) else 1
                     skews[self._names[tensor]] += weight * _hash(region, values)

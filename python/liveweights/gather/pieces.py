@@ -189,7 +189,7 @@ class Pieces:
         def whole(tensor: ModelTensor) -> torch.Tensor:
             return tensor.merge(lambda each: read[each].pop()) if isinstance(tensor, LoraWeight) else read[tensor].pop()
 
-        wholes = {}
+        wholes: dict[str, torch.Tensor] = {}
         for unit in turn[rank]:
             if isinstance(first := self._tensors[unit[0]], Converted):
                 outputs = first.conversion.run(whole)

@@ -180,4 +180,5 @@ def _int4(name: str, specs: Mapping[str, Spec], config: Mapping[str, Any], dtype
             widths.add(width if is_plain and group.get("num_bits") == 4 and width % INT4_PER_WORD == 0 else 0)
     if len(widths) != 1 or 0 in widths:
         return None
-    return Quantizer(name=name, plain=Spec((rows, words * INT4_PER_WORD), dtype), outputs=outputs, block=(1, *widths))
+    plain = Spec((rows, words * INT4_PER_WORD), dtype)
+    return Quantizer(name=name, plain=plain, outputs=outputs, block=(1, widths.pop()))

@@ -198,7 +198,7 @@ def plain_stream(weights: Mapping[str, torch.Tensor]) -> TensorStream | None:
     tied: dict[str, list[str]] = {}
     if len(np.unique(resident.addresses)) < len(weights):
         places = zip(resident.addresses.tolist(), resident.specs, strict=True)
-        firsts = list(map({}.setdefault, places, resident.names))  # type: ignore[var-annotated]
+        firsts = list(map(dict[Hashable, str]().setdefault, places, resident.names))
         for first, name in zip(firsts, resident.names, strict=True):
             if first != name:
                 tied.setdefault(first, []).append(name)

@@ -33,6 +33,7 @@ def gather(
     keep: Callable[[str], bool] | None = None,
     timeout: float = 600.0,
     assist: Assist | None = None,
+    as_shards: bool = False,
 ) -> T:
     """Call `deliver(specs, tensors)` on one rank, and give every rank its result or the first error of any.
 
@@ -42,9 +43,12 @@ def gather(
 
     `specs` is None only for a one-shot iterator. Each tensor is valid until the next is asked for, and may be
     the trainer's own memory, so it must not be written to. `keep` sees checkpoint names, before `rename` does.
-    With `assist`, `deliver` may have the other ranks call that, and leave the tensors unread.
+    With `assist`, `deliver` may have the other ranks call that, and leave the tensors unread. `as_shards` says
+    that it will do so even for a state dict that has no shards.
     """
-    return gather_jointly(weights, deliver, rename=rename, keep=keep, timeout=timeout, assist=assist)[0]
+    return gather_jointly(
+        weights, deliver, rename=rename, keep=keep, timeout=timeout, assist=assist, as_shards=as_shards
+    )[0]
 
 
 def gather_jointly(
@@ -55,6 +59,7 @@ def gather_jointly(
     keep: Callable[[str], bool] | None,
     timeout: float,
     assist: Assist | None = None,
+    as_shards: bool = False,
 ) -> tuple[T, bool]:
     """Like `gather`, and says whether every rank took part."""
     if not 0 < timeout < 1e9:
@@ -73,7 +78,7 @@ def gather_jointly(
         boxed = weights
         collective, select = True, lambda: selection.add_shards(tensors_of(boxed, call), boxed.config)
     elif isinstance(weights, Mapping):
-        if not (rename or keep) and (stream := plain_stream(weights)) and (resident := stream.resident):
+        if not (rename or keep or as_shards) and (stream := plain_stream(weights)) and (resident := stream.resident):
             return _deliver(deliver, dict(zip(resident.names, resident.specs, strict=True)), stream), False
         items = weights.items()
         collective, select = any(map(shards.is_sharded, weights.values())), lambda: selection.add_state_dict(items)

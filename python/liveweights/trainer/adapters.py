@@ -32,7 +32,7 @@ class Adapters:
 
     def version(self, name: str) -> ServedVersion | None:
         goal = self.current.get(name)
-        return goal and ServedVersion(goal.label, goal.digest)
+        return ServedVersion(goal.label, goal.digest) if goal else None
 
     def goal_of(self, options: PublishOptions, tensors: NamedTensors) -> Goal:
         """What the servers will serve after this update. `tensors` are copies, which nobody else writes to."""

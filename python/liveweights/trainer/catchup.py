@@ -12,9 +12,10 @@ from liveweights.core.manifest import Manifest
 from liveweights.core.peft import AdapterConfig
 from liveweights.core.tensors import NamedTensors
 from liveweights.protocol import Done, PublishOptions, Receipt, Status
-from liveweights.trainer.channels import Channels, Delivery, whole
+from liveweights.trainer.channels import Channels, Delivery
 from liveweights.trainer.client import Quorum, Targets, off_version
 from liveweights.trainer.decision import Decision
+from liveweights.transport.frames import whole
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

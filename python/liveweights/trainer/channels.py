@@ -17,7 +17,6 @@ from liveweights.trainer.decision import RETRYABLE, Votes
 from liveweights.trainer.remote import Broadcast, Relays, uses_nccl, warn_once
 from liveweights.transport.device_ring import DeviceRing, DeviceSender
 from liveweights.transport.frames import Header, Item, Packer, device_of
-from liveweights.transport.frames import whole as whole
 from liveweights.transport.ring import Ring, RingSender, host_id
 
 Transport = Literal["auto", "shm", "broadcast", "direct", "nixl"]

@@ -96,9 +96,13 @@ class Direct:
     def is_optional(self) -> bool:
         return self._transport == "auto"
 
+    @property
+    def is_required(self) -> bool:
+        return self._transport in ("direct", "nixl")
+
     def choose(self, offer: Offer, targets: Targets, role: Role, could_pay: bool) -> Pieces | None:
         """This rank's pieces, if the update is to go shard to shard. `auto` considers that only if it `could_pay`."""
-        if self._transport not in ("auto", "direct", "nixl") or not offer.joint.takes_orders:
+        if not (self.is_optional or self.is_required) or not offer.joint.takes_orders:
             return None
         old = [server.url for server, status in targets.items() if status.revision < _REVISION]
         if self.is_optional and (old or self._is_ruled_out or not (could_pay and _pays(offer.joint, targets, role))):

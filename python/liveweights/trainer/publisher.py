@@ -142,9 +142,15 @@ class Publisher:
             return self._send(update)
 
         with self.exclusive():
-            source = _source(weights, adapter, config, rename)
+            source, direct = _source(weights, adapter, config, rename), self._sender.direct
             return gather(
-                source, send, rename=rename, keep=keep, timeout=self.timeout, assist=self._sender.direct.assist
+                source,
+                send,
+                rename=rename,
+                keep=keep,
+                timeout=self.timeout,
+                assist=direct.assist,
+                as_shards=direct.is_required,
             )
 
     def publish_async(

@@ -18,7 +18,7 @@ from liveweights.protocol import ManifestInfo, OfRole, PublishOptions, Receipt, 
 from liveweights.trainer import recovery
 from liveweights.trainer.adapters import Adapters, copied, manifest_key
 from liveweights.trainer.catchup import Goal, catch_up
-from liveweights.trainer.channels import Channels, Transport, whole
+from liveweights.trainer.channels import Channels, Transport
 from liveweights.trainer.chooser import Chooser
 from liveweights.trainer.client import Quorum, Server, Targets, commonest, frozen
 from liveweights.trainer.decision import Decision, Rolling, staging_of
@@ -26,7 +26,7 @@ from liveweights.trainer.direct import Direct, Offer
 from liveweights.trainer.frozen import complete_at_the_end, leaves_out, warn_if_never_loaded, with_frozen
 from liveweights.trainer.remote import uses_nccl
 from liveweights.trainer.sent import LastSent
-from liveweights.transport.frames import Outgoing
+from liveweights.transport.frames import Outgoing, whole
 
 Specs = Mapping[str, Spec] | None
 """The shapes and dtypes that a stream will have. None for an iterator, which does not say in advance."""

@@ -136,7 +136,7 @@ class Packer:
             table.copy(rows, slot.device)
             kinds, shapes = map(labels.get, dtypes[some]), (spec.shape for spec in tensors.specs[some])
             columns = tensors.names[some], kinds, shapes, offsets.tolist(), sizes[some].tolist(), [0] * count
-            header.entries += map(FrameEntry, *columns)  # type: ignore[arg-type]
+            header.entries += map(FrameEntry, *columns)
             self._flush_if_full(slot)
 
     def _add(

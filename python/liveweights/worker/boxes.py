@@ -15,6 +15,7 @@ from liveweights.errors import Kind, UpdateRefused
 from liveweights.protocol import DirectSource
 from liveweights.transport import direct
 from liveweights.transport.direct import Entry, Header
+from liveweights.transport.engine import ALIGNMENT
 from liveweights.transport.groups import Group, GroupBroken
 from liveweights.transport.threads import within
 from liveweights.worker.plan import Block, Plan, Share
@@ -76,7 +77,7 @@ class Arrivals:
             for entry in header.entries:
                 nbytes = entry.region.nbytes if entry.delta_bytes is None else entry.delta_bytes
                 data = message[entry.offset : entry.offset + nbytes]
-                if len(data) != nbytes or entry.offset % direct.ALIGNMENT:
+                if len(data) != nbytes or entry.offset % ALIGNMENT:
                     raise UpdateRefused(f"{entry.name}: its place in the message is not a valid one.", Kind.PAYLOAD)
                 if entry.block is None:
                     dtype = parse_dtype(entry.dtype)
@@ -105,7 +106,7 @@ class Arrivals:
                 routes.require_filled(name, region, self._regions.get((name, block), ()))
             if name in self._shares and Share.sum(self._shares[name]) != transaction.staging.shares[name]:
                 raise _not_as_sent(name)
-        transaction.written |= in_boxes
+        transaction.wrote(in_boxes)
 
     def _box(self, entry: Entry, number: int, data: torch.Tensor) -> Box:
         name, region = entry.name, entry.region
@@ -119,7 +120,9 @@ class Arrivals:
             raise UpdateRefused(message, Kind.SHARDING)
         self._regions[name, number].append(region)
         place = blocks[number]._replace(copies=0)
-        self._shares[name] += [Share.of(block, entry.digest) for block in blocks if block._replace(copies=0) == place]
+        self._shares[name] += [
+            Share.of(entry.digest, each.copies) for each in blocks if each._replace(copies=0) == place
+        ]
         self._transaction.intake.nbytes += len(data)
         if entry.delta_bytes is not None:
             self._transaction.intake.patches += 1

@@ -169,7 +169,7 @@ class Changes:
                 self._unfilled.difference_update(mine)
 
     def _device(self, storages: Array) -> torch.device:
-        return self._storages[storages[0]].device
+        return self._storages[int(storages[0])].device
 
 
 class LiveWrites(Changes):

@@ -70,8 +70,7 @@ class Ledger:
         return None if None in shares else Share.sum(filter(None, shares))
 
     def _share(self, name: str, digest: int | None) -> Share | None:
-        copies = self.copies[name]
-        return None if digest is None else Share(digest if copies else 0, (1 - copies) * digest % MODULUS)
+        return None if digest is None else Share.of(digest, self.copies[name])
 
     def _live_spans(self, group: Group) -> list[Span]:
         return list(map(span_of, self._twin.live_tensors(group.outputs).values()))

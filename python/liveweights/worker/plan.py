@@ -76,6 +76,11 @@ class Share(NamedTuple):
     skew: int = 0
 
     @classmethod
+    def of(cls, digest: int, copies: int) -> "Share":
+        """For elements with this digest. `copies` is that of their `Block`."""
+        return cls(digest if copies else 0, (1 - copies) * digest % MODULUS)
+
+    @classmethod
     def sum(cls, shares: Iterable["Share"]) -> "Share":
         digest = skew = 0
         for share in shares:

@@ -11,6 +11,7 @@ from torch import UntypedStorage
 from liveweights.core import pages, table
 from liveweights.core.tensors import as_bytes
 from liveweights.errors import Kind, UpdateRefused
+from liveweights.worker.host_memory import available_bytes
 
 
 class Borrower(Protocol):

@@ -65,7 +65,7 @@ def hollowed(build: Callable[[], nn.Module], live: nn.Module) -> nn.Module:
         empty.__dict__ = parameter.__dict__  # Constructors go on setting attributes of the one that they made.
         return empty
 
-    with _BUILDING, nn.modules.module.register_module_parameter_registration_hook(hollow):
+    with _BUILDING, nn.modules.module.register_module_parameter_registration_hook(hollow):  # type: ignore[arg-type]
         model = build()
     emptied: dict[UntypedStorage, UntypedStorage] = {}
     for module in set(model.modules()) - set(live.modules()):

@@ -89,7 +89,7 @@ def _add_attention_sinks() -> None:
     from sglang.srt.layers.attention import torch_native_backend as native
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
-    class WithSinks(native.TorchNativeAttnBackend):  # type: ignore[misc]
+    class WithSinks(native.TorchNativeAttnBackend):
         """Attention with a learnt logit for each head. It runs on the scheduler's thread, and owns nothing more."""
 
         def forward(self, *args: Any, sinks: torch.Tensor, **kwargs: Any) -> Any:

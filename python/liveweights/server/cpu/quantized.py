@@ -89,7 +89,7 @@ def _int4_repack(packed: torch.Tensor, perm: torch.Tensor, size_k: int, size_n: 
     """Marlin's shape, with 16 inputs to a row. Within a row, the order is a simpler one than Marlin's."""
     if num_bits != 4 or perm.numel():
         raise ValueError("The CPU platform serves packed integers only with 4 bits and no activation order.")
-    return packed.unflatten(-2, (size_k // 16, 2)).transpose(-1, -2).flatten(-2).contiguous()
+    return torch.unflatten(packed, -2, (size_k // 16, 2)).transpose(-1, -2).flatten(-2).contiguous()
 
 
 def _int4_weight(repacked: torch.Tensor, scale: torch.Tensor, size_k: int, group_size: int) -> torch.Tensor:
