@@ -193,7 +193,7 @@ class Scheduler(threading.Thread):
 class Link:
     """The service's `Link` to the first rank of each replica."""
 
-    device, single_host, started_from = "cpu", True, ("toy", None)
+    device, single_host, quantization, started_from = "cpu", True, None, ("toy", None)
 
     def __init__(self, schedulers):
         self.schedulers = schedulers

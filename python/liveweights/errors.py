@@ -113,3 +113,8 @@ def some(names: Iterable[str], limit: int = 8) -> str:
     names = list(names)
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
+
+
+def printable(text: str) -> str:
+    """Users' text for a terminal or a log, where it must neither break the line nor send an escape sequence."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -4,10 +4,10 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct, field, msgpack
 
 from liveweights import protocol
-from liveweights.protocol import Digests, Failure, InFlight, ManifestInfo, Receipt, Role, State
+from liveweights.protocol import Failure, InFlight, ManifestInfo, Receipt, Role, State
 from liveweights.states import Framing, Writing
 
 
@@ -257,6 +257,21 @@ class Gaps(Struct, kw_only=True):
         return Gaps(missing=max(one.missing for one in each), owed=sorted({name for one in each for name in one.owed}))
 
 
+class TensorDigests(Struct):
+    """`protocol.Digests` in arrays, since the scheduler's thread makes and sends it."""
+
+    names: bytes
+    """A list, in MessagePack."""
+    shares: bytes
+    """For each name, the two 64-bit sums of a `worker.plan.Share`, over all ranks."""
+
+    @property
+    def tensors(self) -> dict[str, int | None]:
+        sums = memoryview(self.shares).cast("Q").tolist()
+        digests = [None if skew else digest for digest, skew in zip(sums[::2], sums[1::2], strict=True)]
+        return dict(zip(msgpack.decode(self.names), digests, strict=True))
+
+
 class Outcome(Struct, kw_only=True):
     """One replica's answer to a list of operations, which stops at the first that fails."""
 
@@ -265,5 +280,5 @@ class Outcome(Struct, kw_only=True):
     receipt: Receipt | None = None
     gaps: Gaps | None = None
     manifest: ManifestInfo | None = None
-    digests: Digests | None = None
+    digests: TensorDigests | None = None
     values: list[Any] | None = None

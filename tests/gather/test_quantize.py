@@ -11,7 +11,7 @@ from liveweights.core.tensors import Spec
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.gather import gather, quantizer
 from liveweights.gather.quantize import Quantizers
-from liveweights.trainer.sender import checked
+from liveweights.trainer.publication import checked
 from tests.models import make_model
 from tests.quantized import WEIGHTS, quantization_config, quantize_as_transformers, quantize_tensors, quantize_weight
 

@@ -60,7 +60,7 @@ class Surface:
     """Lines are named by how a program reaches a thing, as `Publisher.level().behind`, so a class may be renamed."""
 
     def __init__(self):
-        self.offered, self.required = set(), set()
+        self.offered, self.required, self._inside = set(), set(), set()
 
     def add(self, path, thing):
         self.offered.add(path)
@@ -113,8 +113,10 @@ class Surface:
         """The fields of the records in a result, through lists, mappings, unions and futures."""
         for argument in typing.get_args(hint):
             self._add_result(path, argument)
-        if inspect.isclass(hint) and _is_ours(hint) and _is_record(hint):
+        if inspect.isclass(hint) and _is_ours(hint) and _is_record(hint) and hint not in self._inside:
+            self._inside.add(hint)  # A record may hold others of its kind.
             self._add_fields(path, hint)
+            self._inside.remove(hint)
 
     def add_command(self, path, command):
         self.offered.add(path)

@@ -47,3 +47,9 @@ def publish_while_the_server_dies(url, key, pids):
         except LiveWeightsError as error:
             dist.barrier()
             return type(error), str(error)
+
+
+def check_and_compare(url, prompts):
+    model = wrappers.fsdp2(make_model("llama", 0))
+    with Publisher(url, "direct") as publisher:
+        return publisher.check(model), publisher.mismatch(model, prompts, new_tokens=2)

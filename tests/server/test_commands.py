@@ -1,7 +1,9 @@
 """The command line, against a real server."""
 
+import json
 import socket
 import sys
+from unittest.mock import ANY
 
 import pytest
 
@@ -31,12 +33,18 @@ def test_a_day_at_the_command_line(run, monkeypatch, guarded, a, b):
 
     code, printed = run("verify", b.path)
     assert (code, NORM in printed) == (1, True)
+    assert run("check", b.path) == (0, ANY) and guarded.status()["version"] == "a"
+    code, printed = run("check", b.path, "--role=draft")
+    assert (code, "no draft model" in printed) == (1, True)
     code, printed = run("push", b.path)
     assert (code, 'Serving version "b"' in printed) == (0, True)
     assert run("verify", b.path)[0] == 0
     assert guarded.status()["digest"][:8] in run("status")[1]
     assert 'Serving version "a"' in run("rollback")[1]
     assert "nothing to roll back" in run("rollback")[0]
+    commit, rollback, refusal = run("history", "--last=3")[1].splitlines()
+    assert "commit: version 'b'" in commit and "rollback: version 'a'" in rollback and "refusal (rollback)" in refusal
+    assert json.loads(run("history", "--last=1", "--json")[1])["error"] == "rollback"
 
     assert "Released: weights, kv_cache" in run("sleep", "--keep-weights")[1]
     assert "wake" in run("push", b.path)[0]
@@ -52,7 +60,7 @@ def test_serve_passes_sglang_its_flags(run, monkeypatch):
     assert seen == [(["--model-path", "a b", "--tp-size=2"], "runs/policy")]
 
 
-@pytest.mark.parametrize("command", ["push", "verify", "status", "rollback", "sleep", "wake"])
+@pytest.mark.parametrize("command", ["push", "verify", "status", "history", "rollback", "sleep", "wake"])
 def test_a_wrong_key_or_an_absent_server_is_one_line(run, guarded, b, command):
     arguments = [command, b.path] if command in ("push", "verify") else [command]
     with socket.socket() as unused:

@@ -107,8 +107,8 @@ def test_a_sender_killed_half_way(tp2, a, b):
     sender = subprocess.run([sys.executable, "-c", HALF_A_SENDER, tp2.url, f"{b.path}/model.safetensors"])
     assert sender.returncode == -9
     until(lambda: tp2.status()["transaction"] is None)
-    # The shadow has been written to, which shows that some of it arrived.
-    assert not tp2.status()["can_rollback"]
+    *_, refusal = tp2.ok("/weight_history")
+    assert (refusal["error"], refusal["version"]) == ("sender", "half") and tp2.status()["can_rollback"]
     tp2.assert_serves(a)
     tp2.publish(b)
     tp2.assert_serves(b)

@@ -92,18 +92,20 @@ def test_a_pair_that_loads_together_may_come_in_different_buckets(deepseek, rout
                 assert server.output() == old
         else:
             accepted(sender.send(tensors))
-            assert server.status()["models"]["target"]["not_rewritten"] == 2 * len(late)
+            assert server.status()["models"]["target"]["not_rewritten"] == len(late)
             accepted(sender.send(late))
     assert server.status()["models"]["target"]["not_rewritten"] == 0
     assert (server.output(), checksum(server)) == (deepseek.output, deepseek.sum)
     assert old != deepseek.output
 
 
-def test_half_of_the_pair_is_not_dropped_in_silence(deepseek):
+def test_half_of_the_pair_is_not_dropped_in_silence(deepseek, make_version):
     server = deepseek.server
     server.publish(deepseek.other)
-    before = checksum(server)
-    server.ok("/begin_weight_update")
-    accepted(connect(server, "tensor").send({Q_A: deepseek.cold.tensors[Q_A]}))
-    refused(server.post("/end_weight_update"), Q_A, KV_A)
-    assert checksum(server) == before
+    half = {Q_A: deepseek.cold.tensors[Q_A]}
+    with transaction(server.url):
+        accepted(connect(server, "tensor").send(half))
+    mixed = deepseek.other.tensors | half
+    save_file(mixed, f"{(cold := make_version('mixed', 'deepseek_v3', 1)).path}/model.safetensors")
+    with Server(cold, env=STOCK) as stock:
+        assert checksum(server) == checksum(stock)

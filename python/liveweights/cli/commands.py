@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
-from liveweights.cli import doctor, status, store
+from liveweights.cli import doctor, history, status, store
 from liveweights.cli.options import DEFAULT_URL, Adapter, Key, Urls, describe
 from liveweights.protocol import InFlight, Receipt, Role
 
@@ -20,11 +20,13 @@ app = typer.Typer(
 )
 app.add_typer(store.app, name="store")
 app.command("status")(status.show)
+app.command("history")(history.show)
 app.command("doctor")(doctor.doctor)
 
 Checkpoint = Annotated[
     str, typer.Argument(help="A checkpoint folder, or a model's name on the hub. With --adapter, PEFT's folder.")
 ]
+Partial = Annotated[bool, typer.Option(help="Keep the served values of the tensors that it lacks.")]
 Policy = Annotated[InFlight, typer.Option(help="What running requests do at the commit.")]
 Tags = Annotated[list[str] | None, typer.Option("--tag", help="weights, kv_cache or cuda_graph. By default, all.")]
 
@@ -47,7 +49,7 @@ def push(
     checkpoint: Checkpoint,
     url: Urls = None,
     version: Annotated[str | None, typer.Option(help="The label. By default, the checkpoint's name.")] = None,
-    partial: Annotated[bool, typer.Option(help="Keep the served values of the tensors that it lacks.")] = False,
+    partial: Partial = False,
     role: Role = "target",
     in_flight: Policy = "keep",
     api_key: Key = None,
@@ -68,6 +70,22 @@ def push(
                 files, label, partial, role, in_flight, progress=lambda size: bar.advance(task, size)
             )
     _report(receipt)
+
+
+@app.command()
+def check(
+    checkpoint: Checkpoint,
+    url: Urls = None,
+    partial: Partial = False,
+    role: Role = "target",
+    api_key: Key = None,
+    adapter: Adapter = None,
+) -> None:
+    """Say whether a push would be taken, and how, without changing anything. Exits with 1 if it would not."""
+    with _publisher(url, api_key) as publisher:
+        report = publisher.check(checkpoint, partial, role, adapter=adapter)
+    print(report)
+    sys.exit(not report.ok)
 
 
 @app.command()

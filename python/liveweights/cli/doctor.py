@@ -5,7 +5,7 @@ import importlib.util
 import platform
 import sys
 
-from liveweights.cli.options import printable
+from liveweights.errors import printable
 
 _PACKAGES = ("liveweights", "sglang", "torch", "transformers")
 

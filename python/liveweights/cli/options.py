@@ -16,10 +16,6 @@ Adapter = Annotated[str | None, typer.Option(metavar="NAME", help="A LoRA adapte
 Key = Annotated[str | None, typer.Option(envvar="LIVEWEIGHTS_API_KEY", help="The server's admin key, or else its key.")]
 
 
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
 def describe(receipt: Receipt) -> str:
     sent = f", {receipt.bytes_sent / 1e6:.1f} MB in {receipt.seconds:.3f} s" if receipt.bytes_sent else ""
     ignored = f" Ignored, as at start-up: {len(receipt.ignored)} tensors." if receipt.ignored else ""

@@ -13,8 +13,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from liveweights.cli.options import DEFAULT_URL, Key, Urls, printable
-from liveweights.errors import Kind, LiveWeightsError, UpdateRefused
+from liveweights.cli.options import DEFAULT_URL, Key, Urls
+from liveweights.errors import Kind, LiveWeightsError, UpdateRefused, printable
 from liveweights.protocol import MAX_SECONDS, Following, Status
 from liveweights.trainer.client import Server, poll
 from liveweights.trainer.recovery import ServedVersion, as_adapter, fleet_version

@@ -12,8 +12,8 @@ from rich.table import Column, Table
 from rich.text import Text
 from typer.core import TyperGroup
 
-from liveweights.cli.options import Adapter, printable
-from liveweights.errors import Kind, UpdateRefused, some
+from liveweights.cli.options import Adapter
+from liveweights.errors import Kind, UpdateRefused, printable, some
 
 if TYPE_CHECKING:
     from liveweights.store import Store

@@ -5,7 +5,6 @@ its own weight routes, and the clients that call them.
 """
 
 import asyncio
-import logging
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
@@ -13,7 +12,8 @@ from collections.abc import Awaitable, Callable, Sequence
 import msgspec
 
 from liveweights import ops, protocol
-from liveweights.control.metrics import Metrics
+from liveweights.control import stock_fields
+from liveweights.control.history import History
 from liveweights.control.replicas import Replicas
 from liveweights.control.transaction import ServerTransaction
 from liveweights.errors import Conflict, Kind, UpdateRefused, some
@@ -22,8 +22,6 @@ from liveweights.states import Framing, Phase, Writing, advance
 from liveweights.transport import adapter_folder
 
 __all__ = ["Coordinator", "ServerTransaction"]
-
-logger = logging.getLogger(__name__)
 
 
 class Coordinator:
@@ -35,7 +33,7 @@ class Coordinator:
 
     def __init__(self, replicas: Replicas) -> None:
         self.replicas = replicas
-        self.metrics = Metrics()
+        self.history = History()
         self.lock = asyncio.Lock()
         """The update lock. Whatever reads or writes weights holds it, for one call and not for a transaction."""
         self.current: ServerTransaction | None = None
@@ -133,7 +131,9 @@ class Coordinator:
                 )
             commit = ops.Commit(in_flight=request.in_flight, origin=None if name else self._origin_before, adapter=name)
             async with self.replicas.without_requests(request.in_flight, even_paused=False, adapter=name):
-                return self._switched(_receipt(await self.replicas.call(ops.Rollback(commit))), commit)
+                receipt = _receipt(await self.replicas.call(ops.Rollback(commit)))
+                self.history.rolled_back(stock_fields.caller(), receipt)
+                return self._switched(receipt, commit)
 
     def require_idle(self) -> None:
         if self.current:
@@ -144,6 +144,7 @@ class Coordinator:
 
     def reserve(self, transaction: ServerTransaction) -> None:
         """Make it the open transaction, or raise if there is one."""
+        transaction.before = self.replicas.known
         if transaction.runs_beside:
             return
         self.require_idle()
@@ -196,8 +197,9 @@ class Coordinator:
 
     async def finish(self, transaction: ServerTransaction) -> Receipt:
         """Commit after the vote. The caller holds the update lock."""
-        is_first_write = not transaction.writing.holds_generation
+        is_first_write, started = not transaction.writing.holds_generation, time.monotonic()
         outcomes = await self.step(transaction, [transaction.commit], stops_generation=is_first_write)
+        _receipt(outcomes).phases["commit"] = time.monotonic() - started  # With the wait for a drain.
         return self._committed(transaction, outcomes)
 
     def start_expiry(
@@ -209,20 +211,21 @@ class Coordinator:
             await asyncio.sleep(timeout := self.replicas.settings.timeout)
             transaction.expiry = None
             if not (keep and await keep()):
-                logger.warning("Transaction %s of %r expired.", transaction.id, transaction.owner)
-                self.metrics.refused(Kind.EXPIRED)
-                await self.abort(transaction, f"It expired after {timeout:g} seconds without a call from its owner.")
+                why = f"It expired after {timeout:g} seconds without a call from its owner."
+                await self.abort(transaction, why, "expiry")
 
         transaction.enter(phase)
         transaction.expiry = asyncio.create_task(expire())
 
-    async def abort(self, transaction: ServerTransaction, why: str) -> None:
+    async def abort(self, transaction: ServerTransaction, why: str, event: str = "abort") -> None:
         """Abort a transaction from outside, whatever it is doing. A commit that is under way still goes through."""
-        transaction.error = transaction.error or why
+        is_first, transaction.error = not transaction.error, transaction.error or why
         if transaction.phase is Phase.STAGING:
             await self.replicas.call(ops.Cancel())
         async with self.lock:
             await self.abort_locked(transaction, why)
+        if is_first and transaction.phase is Phase.FAILED:
+            self.history.dropped(transaction, event)
 
     async def abort_locked(self, transaction: ServerTransaction, why: str) -> None:
         """Abort on every replica. The caller holds the update lock."""
@@ -262,7 +265,8 @@ class Coordinator:
         if not transaction.adapter:
             self._origin_before = self.replicas.link.origin if transaction.commit.origin else None
         receipt = msgspec.structs.replace(_receipt(outcomes), seconds=time.monotonic() - transaction.opened)
-        self.metrics.committed(receipt)
+        assert self.replicas.known
+        self.history.committed(transaction, receipt, self.replicas.known)
         return self._switched(receipt, transaction.commit, is_last=not transaction.runs_beside)
 
     def _switched(self, receipt: Receipt, commit: ops.Commit, is_last: bool = True) -> Receipt:

@@ -109,8 +109,9 @@ class Follower:
         except Exception as raised:  # Whatever the store does, the server goes on with what it has.
             error = raised
         if error and str(error) != self._error:
-            logger.warning("Cannot follow %s: %s", f"{self._adapter!r} in {url}" if self._adapter else url, error)
-            self._coordinator.metrics.refused(error.kind if isinstance(error, LiveWeightsError) else Kind.STORE)
+            kind = error.kind if isinstance(error, LiveWeightsError) else Kind.STORE
+            reason = f"Cannot follow {url}: {error}"
+            self._coordinator.history.add("refusal", "the follower", reason, error=kind, adapter=self._adapter)
         self._error = str(error) if error else None
 
     async def _poll_all(self, url: str) -> LiveWeightsError | None:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection, Mapping
 
 from liveweights import ops, protocol
+from liveweights.control import stock_fields
 from liveweights.control.coordinator import Coordinator, ServerTransaction
 from liveweights.errors import Kind, LiveWeightsError, UpdateRefused, some
 from liveweights.protocol import DiskSource, Done, PublishOptions
@@ -146,6 +147,7 @@ class AdapterNames:
         policy: protocol.InFlight = in_flight if name in (await self._replicas.state()).adapters else "keep"
         async with self._replicas.without_requests(policy, even_paused=False, adapter=name):
             await self._replicas.call(ops.RemoveAdapter(name))
+        self._coordinator.history.add("removal", stock_fields.caller(), adapter=name)
 
     def _switched(self, name: str) -> None:
         """From now on the name is no longer retired, and its old folder no longer stands for it."""

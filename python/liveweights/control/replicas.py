@@ -22,6 +22,7 @@ class Link(Protocol):
     tp_size: int
     dp_size: int
     single_host: bool
+    quantization: str | None
     started_from: tuple[str, str | None]
     """The path and the revision of the start-up checkpoint."""
 

@@ -47,6 +47,9 @@ ROUTES = {
     "/weight_status": Route(Nothing, lambda service, _: service.status(), ("GET", "POST")),
     "/weight_manifest": Route(protocol.OfRole, Service.manifest, ("GET", "POST")),
     "/weight_digests": Route(protocol.OfRole, Service.digests, ("GET", "POST")),
+    "/weight_history": Route(Nothing, lambda service, _: service.events(), ("GET", "POST")),
+    "/note_weight_refusal": Route(protocol.RefusalNote, Service.note_refusal),
+    "/note_weight_phases": Route(protocol.PhasesNote, Service.note_phases),
     # These two take the place of stock's, whose replies cannot say anything.
     "/release_memory_occupation": Route(protocol.Sleep, Service.sleep, ("GET", "POST")),
     "/resume_memory_occupation": Route(protocol.Wake, Service.wake, ("GET", "POST")),
@@ -63,7 +66,7 @@ async def answer(service: Service, route: Route, body: bytes) -> tuple[int, byte
 
     try:
         request = _decode(body, route.request)
-        return 200, msgspec.json.encode(await service.run(handle(request), getattr(request, "adapter", None)))
+        return 200, msgspec.json.encode(await service.run(handle(request), getattr(request, "adapter", None), request))
     except Exception as error:  # Such as a store's own errors.
         if not isinstance(error, LiveWeightsError):
             logger.exception("A weight request failed.")

@@ -34,18 +34,19 @@ class Service:
     def __init__(self, link: Link, settings: Settings) -> None:
         self.replicas = Replicas(link, settings)
         self.coordinator = Coordinator(self.replicas)
+        self.history = self.coordinator.history
         self.stock = StockCalls(self.coordinator)
         self.adapters = AdapterNames(self.coordinator)
         self.repeats = Repeats(self._situation)
         self.follower = Follower(self.coordinator, settings)
         self._host = host_id() if link.single_host else None
 
-    async def run(self, work: Awaitable[T], adapter: str | None = None) -> T:
-        """Finish a call even if its client hangs up. Count a refusal, and add to it what is being served."""
+    async def run(self, work: Awaitable[T], adapter: str | None = None, request: object = None) -> T:
+        """Finish a call even if its client hangs up. Record a refusal, and add to it what is being served."""
         try:
             return await asyncio.shield(work)
         except LiveWeightsError as error:
-            self.coordinator.metrics.refused(error.kind)
+            self._refused(str(error), error.kind, adapter, request)
             state = await self.replicas.state()
             serving = f'Version "{state.models["target"].version}" is still being served.'
             if adapter is not None:
@@ -93,7 +94,7 @@ class Service:
 
     def collector(self) -> Collector:
         """For a Prometheus registry."""
-        return Collector(self.coordinator.metrics, self.known_status)
+        return Collector(self.history.metrics, self.known_status)
 
     async def status(self) -> Status:
         await self.stock.commit_if_complete()
@@ -116,6 +117,7 @@ class Service:
             tp_size=link.tp_size,
             dp_size=link.dp_size,
             host=self._host,
+            quantization=link.quantization,
             revision=protocol.REVISION,
         )
 
@@ -141,16 +143,25 @@ class Service:
 
     async def digests(self, request: OfRole) -> Digests:
         """A tensor on which the replicas differ has none."""
-        first, *others = [
-            outcome.digests
-            for outcome in await self.read(ops.ReadDigests(request.role, request.adapter))
-            if outcome.digests
-        ]
-        agreed = {
-            name: value if all(other.tensors[name] == value for other in others) else None
-            for name, value in first.tensors.items()
-        }
+        outcomes = await self.read(ops.ReadDigests(request.role, request.adapter))
+        agreed, *others = [outcome.digests.tensors for outcome in outcomes if outcome.digests]
+        for other in others:
+            agreed |= dict.fromkeys(name for name, _ in agreed.items() - other.items())
         return Digests(tensors=agreed)
+
+    async def events(self) -> list[protocol.Event]:
+        await self.stock.commit_if_complete()
+        return list(self.history.events)
+
+    async def note_refusal(self, note: protocol.RefusalNote) -> Done:
+        """A publisher does not know whether its update got as far as this server."""
+        if not self.history.knows(note.transaction):
+            self._refused(note.reason, note.kind if note.kind in list(Kind) else Kind.REQUEST, note.adapter, note)
+        return Done("Noted.")
+
+    async def note_phases(self, note: protocol.PhasesNote) -> Done:
+        self.history.metrics.observe(note.phases)
+        return Done("Noted.")
 
     async def read(self, op: ops.AnyOp) -> list[ops.Outcome]:
         await self.stock.decide()
@@ -177,8 +188,9 @@ class Service:
             await coordinator.abort(coordinator.current, why)
         async with coordinator.lock:
             tags = await self._tags(request.tags, "resident")
-            if tags and coordinator.current:  # It began while this call waited for the lock.
-                await coordinator.abort_locked(coordinator.current, why)
+            if tags and (late := coordinator.current):  # It began while this call waited for the lock.
+                await coordinator.abort_locked(late, why)
+                self.history.dropped(late, "abort")
             replicas.releasing = bool(tags)
             try:
                 # With nothing known to be resident, a replica whose last release failed still has to be asked.
@@ -186,6 +198,9 @@ class Service:
                     await replicas.call(release)
             finally:
                 replicas.releasing = False
+        if tags:
+            kept = " The weights are kept." if request.keep_weights and protocol.WEIGHTS in tags else ""
+            self.history.add("sleep", stock_fields.caller(), f"Released: {', '.join(tags)}.{kept}")
         freed = "" if (await replicas.state()).frees_memory else " Nothing was freed: start with --enable-memory-saver."
         return Done(f"Released: {', '.join(tags) or 'nothing more'}.{freed}")
 
@@ -193,6 +208,7 @@ class Service:
         async with self.coordinator.lock:
             if tags := await self._tags(request.tags, "released"):
                 await self.replicas.call(ops.Resume(tags))
+                self.history.add("wake", stock_fields.caller(), f"Resumed: {', '.join(tags)}.")
         return Done(f"Resumed: {', '.join(tags) or 'nothing more'}. {self.replicas.unavailable or ''}".strip())
 
     @property
@@ -200,6 +216,23 @@ class Service:
         """The open one, or else a stock client's that has failed, until a reply has said so."""
         session = self.stock.session
         return self.coordinator.current or (None if session and session.informed else session)
+
+    def _refused(self, reason: str, kind: str, adapter: str | None, request: object) -> None:
+        """`request` is one of ours or of stock's, whose fields nothing may have checked."""
+
+        def text(value: object) -> str | None:
+            return value[: protocol.MAX_LABEL].encode(errors="replace").decode() if isinstance(value, str) else None
+
+        self.history.add(
+            "refusal",
+            getattr(request, "owner", None) or stock_fields.caller(),
+            reason,
+            error=kind,
+            version=text(getattr(request, "version", None) or getattr(request, "weight_version", None)),
+            role="draft" if getattr(request, "role", None) == "draft" else "target",
+            adapter=text(adapter),
+            transaction=text(getattr(request, "transaction", None)),
+        )
 
     def _situation(self) -> object:
         """Changes whenever something has happened to the weights."""

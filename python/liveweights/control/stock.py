@@ -39,7 +39,7 @@ def _replaces(
     def register(handler: Handler) -> Handler:
         async def run(service: Service, obj: Any) -> Any:
             try:
-                return await service.run(handler(service, obj))
+                return await service.run(handler(service, obj), request=obj)
             except LiveWeightsError as error:
                 if refused is None or (whole and error.kind == Kind.BUSY and stock_fields.http_call.get()):
                     raise

@@ -44,6 +44,11 @@ def client() -> str:
     return "a client of the stock routes" + (f" ({call.client})" if (call := http_call.get()) else "")
 
 
+def caller() -> str:
+    """Who makes the current call, for the history."""
+    return call.client if (call := http_call.get()) else "the server's own process"
+
+
 def read(obj: Any, name: str, default: Any, kind: type) -> Any:
     """A field of the request, whether or not SGLang's type has it."""
     if hasattr(obj, name) or not (call := http_call.get()):

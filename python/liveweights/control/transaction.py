@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from liveweights import ops
 from liveweights.errors import Conflict, Kind
-from liveweights.protocol import OpenTransaction, Role
+from liveweights.protocol import OpenTransaction, Role, State
 from liveweights.states import Framing, Phase, Writing, advance
 
 _VOTED = (
@@ -35,6 +35,8 @@ class ServerTransaction:
     """Why it failed, or is about to: an abort sets this first, and then waits for the update lock."""
     opened: float = field(default_factory=time.monotonic)
     expiry: asyncio.Task[None] | None = None
+    before: State | None = None
+    """What was served when it opened."""
 
     @property
     def runs_beside(self) -> bool:

@@ -16,7 +16,7 @@ from liveweights.trainer.channels import Channels, Transport
 from liveweights.trainer.client import Quorum, Server, frozen, poll
 from liveweights.trainer.publisher import Publisher
 from liveweights.trainer.recovery import as_adapter
-from liveweights.trainer.sender import Publication
+from liveweights.trainer.publication import Publication
 
 logger = logging.getLogger(__name__)
 

@@ -106,7 +106,7 @@ def sources_of(tensor: CheckpointTensor) -> list[RankTensor]:
     return [tensor]
 
 
-def tensors_of(weights: Shards, call: JointCall) -> dict[str, RankTensor]:
+def tensors_of(weights: Shards, call: JointCall, needs_values: bool) -> dict[str, RankTensor]:
     """Every tensor of which any rank holds a box, in the order of the layers. Collective."""
     boxes: dict[str, list[Box]] = {}
     specs = set()
@@ -117,7 +117,7 @@ def tensors_of(weights: Shards, call: JointCall) -> dict[str, RankTensor]:
                 f"{name}: a piece of shape {tuple(data.shape)} at {tuple(start)} is misplaced in {tuple(shape)}.",
                 Kind.SHARDING,
             )
-        if data.is_meta:
+        if data.is_meta and needs_values:
             raise UpdateRefused(f"{name} is on the meta device, so it has no values.", Kind.TYPE)
         boxes.setdefault(name, []).append(Box(tuple(start), data.detach()))
         specs.add((name, tuple(shape), dtype_name(data.dtype)))

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
@@ -71,7 +72,7 @@ class Pieces:
         self.specs = {output: spec for outputs in self._outputs.values() for output, spec in outputs.items()}
         """What all ranks together send, before any cast."""
         self._index = {name: index for index, name in enumerate(self.specs)}
-        self._limit = 0
+        self._limit, self.gathering_seconds = 0, 0.0
         self._views: dict[Conversion, dict[str, list[Box] | None]] = {}
 
     def plan(self, needs: list[bytes], limit: int, known: dict[object, Plan]) -> Plan:
@@ -93,7 +94,9 @@ class Pieces:
         distinct = {id(moves): moves for moves in plan.moves.values()}
         yield {move.receiver for moves in distinct.values() for move in moves}, self._own(plan)
         for turn in plan.turns:
+            started = time.perf_counter()
             wholes = self._gather(turn)
+            self.gathering_seconds += time.perf_counter() - started
             yield set(range(len(plan.needs)) if wholes else ()), self._whole(plan, wholes)
 
     def _make_plan(self, encoded: list[bytes]) -> Plan:

@@ -34,7 +34,7 @@ def as_served(
     tensors: NamedTensors = stream
     if specs is not None:
         # A tied tensor may be quantized under one of its names and not under the other.
-        specs, tensors = stream.with_tied_names(specs, lambda a, b: plain.parts(b) not in ([], plain.parts(a)))
+        specs, tensors = stream.as_tied_on(plain, specs)
         specs = quantizers.specs(specs)
     return specs, TensorStream(quantizers.tensors(tensors), {}, stream.config)
 

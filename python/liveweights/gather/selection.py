@@ -3,12 +3,15 @@
 import itertools
 import re
 import sys
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from liveweights.core.manifest import Manifest
 from liveweights.core.resident import Resident
 from liveweights.core.tensors import NamedTensors, Spec
 from liveweights.errors import Kind, UpdateRefused
@@ -25,6 +28,16 @@ _Named = Iterable[tuple[str, CheckpointTensor]]
 # What FSDP1, `torch.compile` and activation checkpointing add to a state dict's keys.
 _WRAPPER_NAMES = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _LORA_FACTORS = (".lora_A.", ".lora_B.", ".lora_embedding_A", ".lora_embedding_B")
+
+
+@dataclass
+class Clock:
+    """The seconds that the sending rank has spent on one stream so far."""
+
+    reading: float = 0.0
+    """In gathering its tensors."""
+    working: float = 0.0
+    """In that, and in turning them into frames. Whoever sends the stream adds to this."""
 
 
 class TensorStream(Iterator[tuple[str, torch.Tensor]]):
@@ -45,6 +58,7 @@ class TensorStream(Iterator[tuple[str, torch.Tensor]]):
         self.config = config or {}
         """A transformers module's config, or a folder's config.json. Empty for anything else."""
         self.error: BaseException | None = None
+        self.clock = Clock()
         self.joint: Joint | None = None
         """Lets every rank send its own shards in place of this stream. Folders and iterators have none."""
         self.resident: Resident | None = None
@@ -53,6 +67,7 @@ class TensorStream(Iterator[tuple[str, torch.Tensor]]):
     def __next__(self) -> tuple[str, torch.Tensor]:
         if self.error is not None:
             raise self.error
+        started = time.perf_counter()
         try:
             return next(self._tensors)
         except StopIteration:
@@ -60,6 +75,12 @@ class TensorStream(Iterator[tuple[str, torch.Tensor]]):
         except BaseException as error:
             self.error = error
             raise
+        finally:
+            self.clock.reading += time.perf_counter() - started
+
+    def as_tied_on(self, manifest: Manifest, specs: Mapping[str, Spec]) -> tuple[Mapping[str, Spec], NamedTensors]:
+        """The trainer may tie two names to one tensor. Unless the server ties them too, it is sent under each name."""
+        return self.with_tied_names(specs, lambda a, b: manifest.parts(b) not in ([], manifest.parts(a)))
 
     def with_tied_names(
         self, specs: Mapping[str, Spec], wanted: Callable[[str, str], bool]
@@ -75,8 +96,10 @@ class TensorStream(Iterator[tuple[str, torch.Tensor]]):
 class Selection:
     """Which tensors one `gather` sends, and under which names. Each trainer rank settles this before it reads any."""
 
-    def __init__(self, rename: Callable[[str], str] | None, keep: Callable[[str], bool] | None) -> None:
-        self._rename, self._keep = rename, keep
+    def __init__(
+        self, rename: Callable[[str], str] | None, keep: Callable[[str], bool] | None, needs_values: bool = True
+    ) -> None:
+        self._rename, self._keep, self._needs_values = rename, keep, needs_values
         self.tensors: dict[str, CheckpointTensor] = {}
         self.tied_names: dict[str, list[str]] = {}
         self._config: dict[str, Any] = {}
@@ -180,7 +203,7 @@ class Selection:
                 raise UpdateRefused(f"{name!r} would be sent as {final!r}; expected a name.", Kind.NAME)
             if final in seen:
                 raise UpdateRefused(f"{seen[final]} and {name} would both be sent as {final}.", Kind.NAME)
-            if isinstance(tensor, RankTensor) and not tensor.sharded and tensor.local.is_meta:
+            if self._needs_values and isinstance(tensor, RankTensor) and not tensor.sharded and tensor.local.is_meta:
                 raise UpdateRefused(f"{name} is on the meta device, so it has no values.", Kind.TYPE)
             seen[final] = name
             yield final, tensor

@@ -36,7 +36,8 @@ class RankTensor:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.local = tensor
         self.spec = spec = Spec(tuple(tensor.shape), tensor.dtype)
-        self.identity: Hashable = (tensor.data_ptr() or id(self), spec, tensor.stride(), tensor.device)
+        place = self.memory() if tensor.is_meta else tensor.data_ptr() or id(self)
+        self.identity: Hashable = (place, spec, tensor.stride(), tensor.device)
 
     def read(self) -> torch.Tensor:
         """The whole tensor. Collective if `sharded`."""

@@ -34,6 +34,7 @@ def gather(
     timeout: float = 600.0,
     assist: Assist | None = None,
     as_shards: bool = False,
+    needs_values: bool = True,
 ) -> T:
     """Call `deliver(specs, tensors)` on one rank, and give every rank its result or the first error of any.
 
@@ -44,10 +45,18 @@ def gather(
     `specs` is None only for a one-shot iterator. Each tensor is valid until the next is asked for, and may be
     the trainer's own memory, so it must not be written to. `keep` sees checkpoint names, before `rename` does.
     With `assist`, `deliver` may have the other ranks call that, and leave the tensors unread. `as_shards` says
-    that it will do so even for a state dict that has no shards.
+    that it will do so even for a state dict that has no shards. Without `needs_values`, tensors may be on the meta
+    device.
     """
     return gather_jointly(
-        weights, deliver, rename=rename, keep=keep, timeout=timeout, assist=assist, as_shards=as_shards
+        weights,
+        deliver,
+        rename=rename,
+        keep=keep,
+        timeout=timeout,
+        assist=assist,
+        as_shards=as_shards,
+        needs_values=needs_values,
     )[0]
 
 
@@ -60,11 +69,12 @@ def gather_jointly(
     timeout: float,
     assist: Assist | None = None,
     as_shards: bool = False,
+    needs_values: bool = True,
 ) -> tuple[T, bool]:
     """Like `gather`, and says whether every rank took part."""
     if not 0 < timeout < 1e9:
         raise UpdateRefused(f"timeout: expected a positive, finite number of seconds, got {timeout}.")
-    selection = Selection(rename, keep)
+    selection = Selection(rename, keep, needs_values)
     if isinstance(weights, str | os.PathLike):
         weights = Checkpoint(weights)
     if isinstance(weights, Checkpoint):
@@ -76,7 +86,7 @@ def gather_jointly(
         collective, select = module.collective, lambda: selection.add_module(module)
     elif isinstance(weights, Shards):
         boxed = weights
-        collective, select = True, lambda: selection.add_shards(tensors_of(boxed, call), boxed.config)
+        collective, select = True, lambda: selection.add_shards(tensors_of(boxed, call, needs_values), boxed.config)
     elif isinstance(weights, Mapping):
         if not (rename or keep or as_shards) and (stream := plain_stream(weights)) and (resident := stream.resident):
             return _deliver(deliver, dict(zip(resident.names, resident.specs, strict=True)), stream), False

@@ -42,6 +42,7 @@ class TokenizerLink:
         self.tp_size: int = parallel.tp_size
         self.dp_size: int = replica_count()
         self.single_host: bool = parallel.nnodes == 1
+        self.quantization: str | None = tokenizer.model_config.quantization
         self.device: str = get_device().device
         self.started_from: tuple[str, str | None] = tokenizer.model_path, tokenizer.model_config.revision
         self._tokenizer = tokenizer

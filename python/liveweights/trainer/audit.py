@@ -15,8 +15,9 @@ from liveweights.gather import TensorStream
 from liveweights.protocol import Digests, OfRole, PublishOptions, Receipt, StoreSource
 from liveweights.trainer.catchup import Goal, catch_up
 from liveweights.trainer.client import Quorum, Server, Targets, commonest, off_version
+from liveweights.trainer.publication import Specs, checked
 from liveweights.trainer.recovery import Recovered, as_adapter, fleet_version
-from liveweights.trainer.sender import Sender, Specs, checked
+from liveweights.trainer.sender import Sender
 from liveweights.transport.threads import spawn
 
 Source = tuple[Specs, TensorStream] | str | None

@@ -34,6 +34,8 @@ class Delivery:
     bytes_sent: int = 0
     seconds: float = 0.0
     """From the first frame on, so without the time to form a group."""
+    working_seconds: float = 0.0
+    """Of those, the ones spent in making frames, and not in waiting for a transport."""
 
 
 class Channels:
@@ -52,6 +54,16 @@ class Channels:
             return all(status.host == self._host for status in targets.values())
         return self._transport == "shm"
 
+    def ways(self, targets: Targets, servers: int) -> dict[Server, Literal["shm", "broadcast", "relay"]]:
+        """How a stream reaches each of the targets, which are among so many `servers`."""
+        if self.is_local(targets):
+            return dict.fromkeys(targets, "shm")
+        # A lone server has nobody to relay to. One without a host spans nodes, so its ranks cannot share a ring.
+        cannot_relay = servers == 1 or any(status.host is None for status in targets.values())
+        if self._transport == "broadcast" or cannot_relay or uses_nccl(targets):
+            return dict.fromkeys(targets, "broadcast")
+        return {server: "shm" if status.host == self._host else "relay" for server, status in targets.items()}
+
     def send(
         self,
         quorum: Quorum,
@@ -65,15 +77,16 @@ class Channels:
         An error on the trainer's side is raised, once the servers have dropped the update. Ctrl-C is raised at once.
         """
         device = None
-        if self._may_share_a_gpu(targets):
+        if self.may_share_a_gpu(targets):
             device, items = _device_of_first(items)
         votes = Votes(quorum, targets, options)
         try:
             try:
                 with contextlib.ExitStack() as stack:
                     sinks = [stack.enter_context(opening) for opening in self._open(targets, votes, device)]
-                    started = time.perf_counter()
-                    _pack(Packer(_Tee(sinks)), items, digest, votes)
+                    started, tee = time.perf_counter(), _Tee(sinks)
+                    _pack(Packer(tee), items, digest, votes)
+                    working = time.perf_counter() - started - tee.waited
             except Exception:
                 votes.collect()
                 raise
@@ -86,7 +99,7 @@ class Channels:
         seconds, receipts = time.perf_counter() - started, quorum.successes(answers)
         # A broken stream does not say which server broke it. It was the one that now gives no status.
         retryable = quorum.statuses(s for s in targets if s not in receipts and quorum.failed[s].kind in RETRYABLE)
-        return Delivery(receipts, retryable, sum(sink.bytes_sent for sink in sinks), seconds)
+        return Delivery(receipts, retryable, sum(sink.bytes_sent for sink in sinks), seconds, working)
 
     def close(self) -> None:
         ring, self._ring, self._device_ring = self._ring, None, None
@@ -94,7 +107,7 @@ class Channels:
             ring.close()
         self._broadcast.close()
 
-    def _may_share_a_gpu(self, targets: Targets) -> bool:
+    def may_share_a_gpu(self, targets: Targets) -> bool:
         """Whether every rank has named its GPU, and knows the ring whose slots are on one."""
         on_gpus = all(status.revision >= 3 and status.gpus for status in targets.values())
         return on_gpus and self._transport == "auto" and self.is_local(targets)
@@ -105,15 +118,12 @@ class Channels:
         """Share the servers out among the transports. One that cannot be reached gets that as its vote."""
         if device and (on_device := self._ring_on(device)):
             return [self._open_device_ring(targets, votes, on_device)]
-        if self.is_local(targets):
-            return [self._open_ring(targets, votes)]
-        # A lone server has nobody to relay to. One without a host spans nodes, so its ranks cannot share a ring.
-        cannot_relay = len(votes.quorum.servers) == 1 or any(status.host is None for status in targets.values())
-        if self._transport == "broadcast" or cannot_relay or uses_nccl(targets):
+        ways = self.ways(targets, len(votes.quorum.servers))
+        if "broadcast" in ways.values():
             return [self._broadcast.open(targets, votes)]
-        here = {server: status for server, status in targets.items() if status.host == self._host}
-        relays = self._relays.open({server: status for server, status in targets.items() if server not in here}, votes)
-        return [self._open_ring(here, votes), relays] if here else [relays]
+        here, away = ({s: targets[s] for s in targets if ways[s] == way} for way in ("shm", "relay"))
+        rings = [self._open_ring(here, votes)] if here or not away else []
+        return [*rings, self._relays.open(away, votes)] if away else [*rings]
 
     @contextlib.contextmanager
     def _open_ring(self, targets: Targets, votes: Votes) -> Iterator[RingSender]:
@@ -171,13 +181,18 @@ class _Tee:
 
     def __init__(self, sinks: list[_Sink]) -> None:
         self._first, *self._others = sinks
+        self.waited = 0.0
 
     def slot(self) -> torch.Tensor:
+        started = time.perf_counter()
         self._slot = self._first.slot()
+        self.waited += time.perf_counter() - started
         return self._slot
 
     def send(self, header: Header) -> None:
+        started = time.perf_counter()
         self._first.send(header)
         for sink in self._others:
             copy_into(sink.slot()[: header.nbytes], self._slot[: header.nbytes])
             sink.send(header)
+        self.waited += time.perf_counter() - started

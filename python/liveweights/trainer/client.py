@@ -1,19 +1,24 @@
 """Calls to servers over HTTP: to one, and to many at once. It imports no torch."""
 
+import functools
+import heapq
 import logging
 import math
+import os
+import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import ALL_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import httpx
 import msgspec
 
 from liveweights.errors import Conflict, Kind, LiveWeightsError, ServerUnavailable, UpdateRefused, from_status
-from liveweights.protocol import Failure, OfRole, Receipt, Status
+from liveweights.protocol import Event, Failure, OfRole, Receipt, Status
 from liveweights.transport.threads import spawn
 
 logger = logging.getLogger(__name__)
@@ -44,10 +49,11 @@ class Server:
         url = url.strip()
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self.api_key, self.timeout = api_key, timeout
+        agent = f"liveweights in process {os.getpid()} on {socket.gethostname()}"  # A history names callers by it.
         try:
             self._http = httpx.Client(
                 base_url=self.url,
-                headers={"Content-Type": "application/json"}
+                headers={"Content-Type": "application/json", "User-Agent": quote(agent, safe=" ")}
                 | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
                 limits=LIMITS,
                 transport=transport,
@@ -121,6 +127,16 @@ def frozen(servers: Iterable[Server], timeout: float) -> dict[Server, LiveWeight
         for server, answer in answers.items()
         if isinstance(answer, LiveWeightsError) and answer.kind == Kind.TIMEOUT
     }
+
+
+def history_of(quorum: "Quorum") -> list[Event]:
+    """Of the servers that answer, in the order of their clocks. One that is down is when a history is wanted most."""
+    ask = functools.partial(Server.call, path="/weight_history", body={}, reply=list[Event], timeout=quorum.patience)
+    if not (answers := quorum.successes(on_each(quorum.servers, ask))):
+        raise quorum.error()
+    quorum.warn()
+    events = ([msgspec.structs.replace(event, server=server.url) for event in each] for server, each in answers.items())
+    return list(heapq.merge(*events, key=lambda event: event.time))
 
 
 def commonest(values: Iterable[H]) -> H | None:
@@ -237,8 +253,12 @@ class Quorum:
             if receipt.version != version or (digest and receipt.digest not in (digest, None)):
                 self.failed[server] = off_version(receipt)
         self.warn()
+        agreeing = [server for server in receipts if server not in self.failed]
+        slowest = max(agreeing, key=lambda server: sum(receipts[server].phases.values()))
         return msgspec.structs.replace(
-            next(receipt for server, receipt in receipts.items() if server not in self.failed),
+            receipts[agreeing[0]],
+            phases=receipts[slowest].phases,
+            slowest=slowest.url,
             staging_seconds=max(receipt.staging_seconds for receipt in receipts.values()),
             pause_seconds=max(receipt.pause_seconds for receipt in receipts.values()),
             failed=self.reasons,

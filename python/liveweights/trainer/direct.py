@@ -19,6 +19,7 @@ from liveweights.core.tensors import Spec
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.gather.joint import Joint
 from liveweights.gather.pieces import Pieces, Plan, Send
+from liveweights.gather.selection import Clock
 from liveweights.protocol import DirectSource, Engine, PublishOptions, Role
 from liveweights.trainer.channels import Delivery, Transport
 from liveweights.trainer.chooser import Chooser
@@ -58,6 +59,7 @@ class Offer:
     joint: Joint
     manifest: Manifest
     specs: Mapping[str, Spec] | None
+    clock: Clock
     progress: Callable[[int], None] | None = None
     sent_by_rank: Counter[int] = field(default_factory=Counter)
     received: dict[Server, Counter[int]] = field(default_factory=dict)
@@ -100,6 +102,13 @@ class Direct:
     def is_required(self) -> bool:
         return self._transport in ("direct", "nixl")
 
+    @property
+    def name(self) -> str:
+        return "nixl" if self._transport == "nixl" else "direct"
+
+    def wants_delta(self, targets: Targets) -> bool:
+        return self._chooser.wants_delta if self._chooses_by_timing(targets) else bool(self._delta)
+
     def choose(self, offer: Offer, targets: Targets, role: Role, could_pay: bool) -> Pieces | None:
         """This rank's pieces, if the update is to go shard to shard. `auto` considers that only if it `could_pay`."""
         if not (self.is_optional or self.is_required) or not offer.joint.takes_orders:
@@ -121,13 +130,12 @@ class Direct:
 
         A server whose group broke because another froze, or whose base a delta did not fit, is sent it once more.
         """
-        chooses_by_timing = self._delta is None and self.is_optional and not uses_nccl(targets)
-        wants_delta = self._chooser.wants_delta if chooses_by_timing else bool(self._delta)
+        wants_delta = self.wants_delta(targets)
         base = self._bases.pop(options.role, None) if wants_delta else None
         on_base = [s for s, status in targets.items() if base and status.models[options.role].digest == base]
         lead = _Lead(offer, pieces, targets, Votes(quorum, targets, options), on_base, wants_delta)
         delivery = self._send(lead, options.role)
-        if chooses_by_timing and len(delivery.receipts) == len(targets) and options.role == "target":
+        if self._chooses_by_timing(targets) and len(delivery.receipts) == len(targets) and options.role == "target":
             self._chooser.record(any(receipt.delta for receipt in delivery.receipts.values()), delivery.seconds)
         again = delivery.retryable
         is_hopeful = (on_base or len(targets) > 1) and quorum.spare + len(again) >= 0
@@ -155,6 +163,9 @@ class Direct:
             self._links.close()
         self._hosts.close()
         self._links, self._copies, self._bases = None, {}, {}
+
+    def _chooses_by_timing(self, targets: Targets) -> bool:
+        return self._delta is None and self.is_optional and not uses_nccl(targets)
 
     def _send(self, lead: _Lead, role: Role) -> Delivery:
         offer, votes, quorum, started = lead.offer, lead.votes, lead.votes.quorum, time.perf_counter()
@@ -225,6 +236,7 @@ class Direct:
         broken = {join.group: "Another server has failed." for join in joins if join.group not in begun}
         old = self._copies.pop(order.role, {})
         copy = _Copy(old) if order.keeps_copy else None
+        started = time.perf_counter()
         if begun:
             limit = len(links.buffers[0]) // direct.PIECES_IN_A_BUFFER
             plan = pieces.plan([layout for name in begun for layout in needs.get(name, ())], limit, self._plans)
@@ -240,6 +252,9 @@ class Direct:
                     outbox.abandon()
                     break
             outbox.drain()
+        if lead:
+            lead.offer.clock.reading += pieces.gathering_seconds
+            lead.offer.clock.working += time.perf_counter() - started - outbox.waited
         if lead and lead.offer.progress and not outbox.is_lost:
             for spec in pieces.specs.values():
                 lead.offer.progress(spec.nbytes)

@@ -20,12 +20,14 @@ logger = logging.getLogger(__name__)
 Frozen = str | Sequence[str] | None
 
 
-def parse_frozen(frozen: Frozen) -> tuple[str, ...]:
+def parse_frozen(frozen: Frozen, partial: bool = False) -> tuple[str, ...]:
     if frozen is None:
         return ()
     prefixes = tuple(frozen) if isinstance(frozen, Iterable) and not isinstance(frozen, str) else (frozen,)
     if not all(isinstance(prefix, str) and prefix for prefix in prefixes):
         raise UpdateRefused(f'frozen: expected prefixes of names, such as ["model.visual."], got {prefixes!r:.200}.')
+    if prefixes and partial:
+        raise UpdateRefused("Give either `partial`, which takes any subset, or `frozen`, which needs all the rest.")
     return prefixes
 
 

@@ -1,97 +1,51 @@
 """`Publisher`: the trainer's handle on one server or on many."""
 
 import contextlib
+import functools
 import logging
 import os
-import socket
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Literal, Protocol, Self, TypeVar, get_args
+from typing import Any
 
 import torch
 
 from liveweights import protocol
-from liveweights.core.hostcopy import HostCopy
-from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors
-from liveweights.errors import LiveWeightsError, UpdateRefused
-from liveweights.gather import JointCall, TensorStream, Weights, gather, gather_jointly
+from liveweights.errors import UpdateRefused
+from liveweights.gather import JointCall, TensorStream, Weights, gather, gather_jointly, ranks
 from liveweights.gather.adapter import AdapterTensors
 from liveweights.gather.megatron import with_config
-from liveweights.protocol import Done, InFlight, OfRole, PublishOptions, Receipt, Role, Status
-from liveweights.trainer import audit, recovery
+from liveweights.protocol import InFlight, OfRole, PublishOptions, Receipt, Role
+from liveweights.trainer import audit, dry_run, mismatch, recovery
 from liveweights.trainer.audit import Leveling
 from liveweights.trainer.channels import Transport
-from liveweights.trainer.client import Quorum, Server, poll
 from liveweights.trainer.decision import Rolling
+from liveweights.trainer.dry_run import Report
 from liveweights.trainer.frozen import Frozen, parse_frozen
-from liveweights.trainer.sender import Publication, Sender, Specs
+from liveweights.trainer.mismatch import Mismatch
+from liveweights.trainer.problems import Problem
+from liveweights.trainer.publication import Publication, Specs
+from liveweights.trainer.servers import OWNER_PREFIX, ServerPool, Servers
 
 __all__ = ["Progress", "Publisher", "ServerPool", "Transport"]
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Progress = Callable[[int], None]
 Rename = Callable[[str], str] | None
 Keep = Callable[[str], bool] | None
 
-_OWNER_PREFIX = "the publisher"
-_PATIENCE_SECONDS = 60.0
 
-
-class ServerPool(Protocol):
-    """Whatever starts and replaces a publisher's servers, such as a Ray fleet. It is called under the update lock."""
-
-    def before_update(self, is_whole: bool) -> list[Server]:
-        """The servers that are to take a publish or a pull. It `is_whole` if it replaces all of the target model."""
-
-    def send(self, update: Publication, send: Callable[[Publication], Receipt]) -> Receipt:
-        """Call `send`, and remember the update for the servers that start later."""
-
-
-class Publisher:
+class Publisher(Servers):
     """Sends weights to running servers, from the trainer's process. Calls from several threads run one at a time.
 
     `servers` may change between calls. A call goes on without those that fail, as long as `min_servers` are left; by
     default it needs them all. `timeout` bounds each wait, and `patience` how long one server may hold up the others.
     """
-
-    def __init__(
-        self,
-        urls: str | Server | Sequence[str | Server],
-        transport: Transport = "auto",
-        delta: bool | None = None,
-        api_key: str | None = None,
-        *,
-        timeout: float = 600.0,
-        min_servers: int | None = None,
-        patience: float | None = None,
-    ) -> None:
-        if transport not in get_args(Transport):
-            raise UpdateRefused(f"Unknown transport {transport!r}; expected one of {', '.join(get_args(Transport))}.")
-        if min_servers is not None and (not isinstance(min_servers, int) or min_servers < 1):
-            raise UpdateRefused(f"min_servers: expected a whole number, 1 or more, got {min_servers!r}.")
-        patience = min(timeout / 2, _PATIENCE_SECONDS) if patience is None else patience
-        for name, seconds in (("timeout", timeout), ("patience", patience)):
-            if not 0 < seconds <= protocol.MAX_SECONDS:
-                raise UpdateRefused(f"{name}: expected a positive number of seconds, up to a week, got {seconds}.")
-        listed = [urls] if isinstance(urls, str | Server) else list(urls)
-        self.servers = [url if isinstance(url, Server) else Server(url, api_key, timeout) for url in listed]
-        if len({server.url for server in self.servers}) < len(self.servers):
-            raise UpdateRefused("A server is listed twice.")
-        self.min_servers = min_servers
-        self.last: Receipt | None = None
-        """The target's last update, rollback or pull, on the rank that sent it."""
-        self.pool: ServerPool | None = None
-        self.timeout, self.patience, self._id = timeout, patience, uuid.uuid4().hex[:12]
-        self.owner = f"{_OWNER_PREFIX} {self._id} in process {os.getpid()} on {socket.gethostname()}"
-        """How a server names this publisher while it holds a transaction."""
-        self._sender, self._lock = Sender(transport, delta), threading.RLock()
-        self._async_copy = HostCopy()
-        self._async_thread: threading.Thread | None = None
 
     def publish(
         self,
@@ -123,25 +77,15 @@ class Publisher:
                 progress(tensor.nbytes)
 
         def send(specs: Specs, stream: TensorStream) -> Receipt:
-            update = self._prepare(
-                specs,
-                stream,
-                rolling,
-                version,
-                frozen,
-                role=role,
-                partial=partial,
-                in_flight=in_flight,
-                pinned=pinned,
-                **_of(source, adapter),
-            )
+            update = prepare(source, specs, stream)
             if progress:
                 update.tensors = reported(update.tensors, progress)
                 if update.offer:
                     update.offer.progress = progress
             return self._send(update)
 
-        with self.exclusive():
+        fields = {"role": role, "partial": partial, "in_flight": in_flight, "pinned": pinned}
+        with self._publishing(version, rolling, frozen, adapter, fields) as prepare:
             source, direct = _source(weights, adapter, config, rename), self._sender.direct
             return gather(
                 source,
@@ -175,43 +119,89 @@ class Publisher:
         future.set_running_or_notify_cancel()
 
         def copy(specs: Specs, stream: TensorStream) -> str:
-            update = self._prepare(
-                specs,
-                stream,
-                rolling,
-                version,
-                frozen,
-                role=role,
-                partial=partial,
-                in_flight=in_flight,
-                pinned=pinned,
-                **_of(source, adapter),
-            )
-            update.tensors = self._async_copy.put_all(update.tensors, update.manifest)
-            update.offer = None  # It refers to the trainer's memory.
+            update = prepare(source, specs, stream)
+            update.copy(lambda tensors: self._async_copy.put_all(tensors, update.manifest))
             copied.append(update)
             return self._id
 
         def send() -> Receipt:
             return self._send(copied[0])
 
-        def run(ranks: JointCall | None, device: int) -> None:
+        def run(call: JointCall | None, device: int) -> None:
             try:
                 with torch.cuda.device(device):
-                    future.set_result(ranks.run_on_rank_0(send) if ranks else send())
+                    future.set_result(call.run_on_rank_0(send) if call else send())
             except BaseException as error:
                 # A training loop that never looks at the future must still hear that its servers are stale.
                 logger.error("An update failed in the background: %s", error)
                 future.set_exception(error)
 
-        with self.exclusive():
+        fields = {"role": role, "partial": partial, "in_flight": in_flight, "pinned": pinned}
+        with self._publishing(version, rolling, frozen, adapter, fields) as prepare:
             source = _source(weights, adapter, config, rename)
             sender, jointly = gather_jointly(source, copy, rename=rename, keep=keep, timeout=self.timeout)
-            ranks = JointCall(self.timeout, channel=sender) if jointly else None
+            call = JointCall(self.timeout, channel=sender) if jointly else None
             device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
-            self._async_thread = threading.Thread(target=run, args=(ranks, device), name="liveweights-publish")
+            self._async_thread = threading.Thread(target=run, args=(call, device), name="liveweights-publish")
             self._async_thread.start()
         return future
+
+    def check(
+        self,
+        weights: Weights,
+        partial: bool = False,
+        role: Role = "target",
+        *,
+        rename: Rename = None,
+        keep: Keep = None,
+        frozen: Frozen = None,
+        adapter: str | None = None,
+        config: Any = None,
+    ) -> Report:
+        """A dry run of `publish`, which changes nothing and reads no value. A model on the meta device is enough."""
+
+        def examine(specs: Specs, stream: TensorStream) -> Report:
+            options = protocol.checked(
+                PublishOptions, role=role, partial=partial, owner=self.owner, **_of(source, adapter)
+            )
+            return dry_run.run(self._sender, self._quorum(), options, specs, stream, parse_frozen(frozen, partial))
+
+        with self.exclusive():
+            try:
+                source = _source(weights, adapter, config, rename)
+                return gather(
+                    source,
+                    examine,
+                    rename=rename,
+                    keep=keep,
+                    timeout=self.timeout,
+                    assist=self._sender.direct.assist,
+                    as_shards=True,
+                    needs_values=False,
+                )
+            except UpdateRefused as refusal:
+                return Report.of([Problem(refusal.kind, "", str(refusal))])
+
+    def mismatch(
+        self,
+        model: torch.nn.Module,
+        prompts: Sequence[str | Sequence[int]],
+        *,
+        new_tokens: int = 0,
+        tolerance: float = 0.05,
+        rename: Rename = None,
+        keep: Keep = None,
+        adapter: str | None = None,
+    ) -> Mismatch:
+        """Score the same tokens with `model` and on every server, and compare the log-probabilities.
+
+        A prompt is text or token ids. Each server adds `new_tokens` of its own, which tests its decoding too.
+        A mean gap above `tolerance`, in nats, counts as large. Every rank of a sharded model calls this.
+        """
+        with self.exclusive():
+            verify = functools.partial(self.verify, model, rename=rename, keep=keep, adapter=adapter)
+            scoring = mismatch.Scoring(self._sender, self._quorum(), adapter, new_tokens)
+            return mismatch.measure(scoring, model, prompts, verify, tolerance)
 
     def verify(
         self,
@@ -257,7 +247,7 @@ class Publisher:
             fields, quorum = _of(source, adapter), self._quorum()
             options = protocol.checked(PublishOptions, in_flight=in_flight, owner=self.owner, **fields)
             found = recovery.recover(
-                quorum, quorum.statuses(), lambda of: of.startswith(_OWNER_PREFIX), self._receipts()
+                quorum, quorum.statuses(), lambda of: of.startswith(OWNER_PREFIX), self._receipts()
             )
             return audit.level(
                 self._sender,
@@ -273,143 +263,43 @@ class Publisher:
             source = None if weights is None else _source(weights, adapter, config, rename)
             return run() if source is None else gather(source, run, rename=rename, keep=keep, timeout=self.timeout)
 
-    def rollback(self, in_flight: InFlight = "keep", *, adapter: str | None = None) -> Receipt:
-        """Undo the last update of the base or of `adapter`, on the servers that took it. A first version is removed."""
-        request = protocol.checked(protocol.RollbackRequest, in_flight=in_flight, adapter=adapter)
-        with self.exclusive():
-            quorum, known = self._quorum(), self._sender.adapters
-            if adapter is None:
-                self._sender.copies.clear()
-            if len(quorum.servers) == 1:
-                receipt = quorum.receipt(quorum.ask(quorum.servers, "/rollback_weights", request, Receipt))
-            else:
-                found = recovery.recover(quorum, quorum.statuses(), lambda of: of == self.owner, self._receipts())
-                last = known.version(adapter) if adapter else self.last
-                receipt = recovery.roll_back(quorum, found.targets, last, request)
-            if adapter:
-                known.record_rollback(adapter, receipt)
-            return self._noted(receipt)
-
-    def remove_adapter(self, adapter: str, in_flight: Literal["drain", "abort"] = "drain") -> str:
-        """Stop serving an adapter, once its running requests have finished or been aborted. It cannot be undone."""
-        request = protocol.checked(protocol.RemoveAdapter, adapter=adapter, in_flight=in_flight)
-        with self.exclusive():
-            quorum = self._quorum(self.pool.before_update(False) if self.pool else None)
-            return self._sender.adapters.remove(quorum, request)
-
-    def pull(
-        self,
-        version: str | None = None,
-        store: str | None = None,
-        in_flight: InFlight = "keep",
-        *,
-        adapter: str | None = None,
-    ) -> Receipt:
-        """Have the servers load a version from a store: by default the newest of the one that they follow."""
-        request = protocol.checked(protocol.Pull, version=version, store=store, in_flight=in_flight, adapter=adapter)
-        with self.exclusive():
-            quorum = self._quorum(self.pool.before_update(adapter is None) if self.pool else None)
-            before = quorum.statuses().values() if adapter else ()
-            receipt = quorum.receipt(_ask_all(quorum, "/pull_weight_version", request, Receipt))
-            if adapter:
-                self._sender.adapters.record_pull(receipt, store, before)
-            return self._noted(receipt)
-
-    def sleep(self, tags: Sequence[str] | None = None, keep_weights: bool = False) -> str:
-        """Give memory back. Unless the weights are kept, `wake` must be followed by a `publish`."""
-        return self._tell("/release_memory_occupation", {"tags": tags, "keep_weights": keep_weights})
-
-    def wake(self, tags: Sequence[str] | None = None) -> str:
-        return self._tell("/resume_memory_occupation", {"tags": tags})
-
-    def statuses(self) -> dict[str, Status | LiveWeightsError]:
-        """By URL, each server's status, or why there is none. It does not wait for an update that is under way."""
-        return {server.url: status for server, status in poll(self.servers, self.patience).items()}
-
-    def status(self) -> Status:
-        """The status of a server that is on the fleet's version."""
-        quorum = self._quorum()
-        statuses = list(quorum.statuses().values())
-        quorum.require()
-        return next(filter(recovery.fleet_version(statuses, self.last).is_on, statuses), statuses[0])
-
-    def adapters(self) -> list[str]:
-        """The adapters that this publisher has sent and not removed. A status has those that are served."""
-        return [name for name, goal in dict(self._sender.adapters.current).items() if not goal.removed]
-
-    def manifest(self, role: Role = "target") -> Manifest:
-        """The names, shapes and dtypes that the servers take."""
-        quorum = self._quorum()
-        return self._sender.manifest(quorum, quorum.statuses(), OfRole(role))[0]
-
     @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Hold the update lock: wait for an update that is under way, and keep other threads from starting one."""
-        # A rolling commit's check may use the publisher from the thread of `publish_async`, for which others wait.
-        if self._async_thread is threading.current_thread():
-            yield
-            return
-        with self._lock:
-            if self._async_thread:
-                self._async_thread.join()
-            yield
-
-    def close(self) -> None:
-        """Waits for an update that is under way."""
-        with self.exclusive():
-            self._async_copy = HostCopy()
-            self._sender.copies.clear()
-            self._sender.adapters.clear()
-            self._sender.channels.close()
-            self._sender.direct.close()
-            for server in self.servers:
-                server.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _quorum(self, servers: list[Server] | None = None) -> Quorum:
-        servers = list(self.servers) if servers is None else servers
-        needed = self.min_servers or max(len(self.servers), 1)
-        return Quorum(servers=servers, needed=needed, timeout=self.timeout, patience=self.patience)
-
-    def _prepare(
+    def _publishing(
         self,
-        specs: Specs,
-        stream: TensorStream,
-        rolling: Rolling | None,
         version: str | int | None,
+        rolling: Rolling | None,
         frozen: Frozen,
-        **fields: Any,
-    ) -> Publication:
+        adapter: str | None,
+        fields: dict[str, Any],
+    ) -> Iterator[Callable[[object, Specs, TensorStream], Publication]]:
+        """Hold the lock, and yield the function that checks gathered weights. The servers hear of any refusal."""
         transaction = uuid.uuid4().hex
         label = transaction[:12] if version is None else str(version)
-        options = protocol.checked(PublishOptions, version=label, transaction=transaction, owner=self.owner, **fields)
-        if (prefixes := parse_frozen(frozen)) and options.partial:
-            raise UpdateRefused("Give either `partial`, which takes any subset, or `frozen`, which needs all the rest.")
-        is_whole = options.role == "target" and not (options.partial or prefixes or options.adapter)
-        servers = self.pool.before_update(is_whole) if self.pool else None
-        return self._sender.prepare(self._quorum(servers), options, rolling, specs, stream, self._receipts(), prefixes)
+        named: dict[str, Any] = {"version": label, "transaction": transaction, "owner": self.owner}
+        is_sender = not ranks.initialized() or torch.distributed.get_rank() == 0
+
+        def prepare(source: object, specs: Specs, stream: TensorStream) -> Publication:
+            nonlocal is_sender
+            is_sender = True
+            options = protocol.checked(PublishOptions, **named, **fields, **_of(source, adapter))
+            prefixes = parse_frozen(frozen, options.partial)
+            is_whole = options.role == "target" and not (options.partial or prefixes or options.adapter)
+            quorum = self._quorum(self.pool.before_update(is_whole) if self.pool else None)
+            return self._sender.prepare(quorum, options, rolling, specs, stream, self._receipts(), prefixes, started)
+
+        with self.exclusive():
+            started = time.perf_counter()
+            try:
+                yield prepare
+            except UpdateRefused as refusal:
+                if is_sender:
+                    self._notes.refused(self.servers, refusal, **named, role=fields["role"], adapter=adapter)
+                raise
 
     def _send(self, update: Publication) -> Receipt:
-        return self._noted(self.pool.send(update, self._sender.send) if self.pool else self._sender.send(update))
-
-    def _tell(self, path: str, body: Any) -> str:
-        with self.exclusive():
-            answers = _ask_all(quorum := self._quorum(), path, body, Done)
-        quorum.warn()
-        return "\n".join(dict.fromkeys(answer.message for answer in answers.values()))
-
-    def _noted(self, receipt: Receipt) -> Receipt:
-        if receipt.role == "target" and receipt.adapter is None:
-            self.last = receipt
-        return receipt
-
-    def _receipts(self) -> list[Receipt]:
-        return [*filter(None, [self.last]), *self._sender.adapters.receipts.values()]
+        receipt = self.pool.send(update, self._sender.send) if self.pool else self._sender.send(update)
+        self._notes.published(update.targets, receipt)
+        return self._noted(receipt)
 
 
 def _source(weights: Weights, adapter: str | None, config: Any, rename: Rename) -> Weights | AdapterTensors:
@@ -420,12 +310,3 @@ def _source(weights: Weights, adapter: str | None, config: Any, rename: Rename) 
 def _of(source: object, adapter: str | None) -> dict[str, Any]:
     """The fields with which a request names an adapter, once `gather` has read its config."""
     return {"adapter": adapter, "adapter_config": source.adapter_config if isinstance(source, AdapterTensors) else None}
-
-
-def _ask_all(quorum: Quorum, path: str, body: Any, reply: type[T]) -> dict[Server, T]:
-    """For calls that have no vote. Statuses come first, so that nothing is begun that is known to fail."""
-    servers = list(quorum.statuses()) if len(quorum.servers) > 1 else quorum.servers
-    quorum.require("Nothing was done.")
-    answers = quorum.ask(servers, path, body, reply)
-    quorum.require("The rest have done it.")
-    return answers

@@ -1,19 +1,17 @@
 """One update from its check to its receipt: as a delta for the servers that can take one, and whole for the others."""
 
+import functools
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
-import torch
 from msgspec.structs import replace
 
 from liveweights.core.hostcopy import HostCopy
 from liveweights.core.manifest import Manifest
-from liveweights.core.tensors import NamedTensors, Patch, Spec
+from liveweights.core.tensors import Patch
 from liveweights.errors import Conflict, Kind, UpdateRefused, some
 from liveweights.gather import TensorStream
-from liveweights.gather.quantize import as_served
 from liveweights.protocol import ManifestInfo, OfRole, PublishOptions, Receipt, Role
 from liveweights.trainer import recovery
 from liveweights.trainer.adapters import Adapters, copied, manifest_key
@@ -23,38 +21,11 @@ from liveweights.trainer.chooser import Chooser
 from liveweights.trainer.client import Quorum, Server, Targets, commonest, frozen
 from liveweights.trainer.decision import Decision, Rolling, staging_of
 from liveweights.trainer.direct import Direct, Offer
-from liveweights.trainer.frozen import complete_at_the_end, leaves_out, warn_if_never_loaded, with_frozen
+from liveweights.trainer.frozen import leaves_out, warn_if_never_loaded
+from liveweights.trainer.publication import Publication, Specs, checked
 from liveweights.trainer.remote import uses_nccl
 from liveweights.trainer.sent import LastSent
 from liveweights.transport.frames import Outgoing, whole
-
-Specs = Mapping[str, Spec] | None
-"""The shapes and dtypes that a stream will have. None for an iterator, which does not say in advance."""
-
-
-@dataclass(kw_only=True)
-class Publication:
-    """One update that has passed the checks that need no values, and a tally of what sending it took."""
-
-    quorum: Quorum
-    targets: Targets
-    options: PublishOptions
-    manifest: Manifest
-    tensors: NamedTensors
-    rolling: Rolling | None
-    started: float
-    offer: Offer | None = None
-    """Without one, the tensors are gathered on this rank."""
-    senders: int = 1
-    """How many trainer ranks take part."""
-    is_frozen: bool = False
-    """It is partial only in that it leaves frozen tensors out."""
-    sent: dict[str, str] = field(default_factory=dict)
-    """For each tensor that has entered the sender's copy, by the manifest's name, the name that the trainer gave it."""
-    optional: HostCopy = field(default_factory=HostCopy)
-    """Its optional tensors. No digest covers them, so they enter the sender's copy only once they are committed."""
-    bytes_sent: int = 0
-    caught_up: list[Server] = field(default_factory=list)
 
 
 class Sender:
@@ -106,10 +77,11 @@ class Sender:
         specs: Specs,
         stream: TensorStream,
         known: list[Receipt],
-        prefixes: tuple[str, ...] = (),
+        prefixes: tuple[str, ...],
+        started: float,
     ) -> Publication:
         """Refuse whatever can be refused before any bytes move. `prefixes` are those of frozen tensors."""
-        started = time.perf_counter()
+        selected = time.perf_counter()
         targets: Targets = quorum.statuses()
         if any(status.transaction for status in targets.values()):
             # A server that froze during an earlier update of this publisher may have come back, and still hold it.
@@ -154,16 +126,20 @@ class Sender:
             tensors=tensors,
             rolling=rolling,
             started=started,
+            selected=selected,
+            clock=stream.clock,
             is_frozen=is_frozen,
             senders=stream.joint.call.size if stream.joint else 1,
-            offer=Offer(joint=stream.joint, manifest=manifest, specs=specs) if stream.joint else None,
+            offer=Offer(joint=stream.joint, manifest=manifest, specs=specs, clock=stream.clock)
+            if stream.joint
+            else None,
         )
 
     def send(self, update: Publication) -> Receipt:
         """Stage the update on every server, and commit it if enough of them vote for it."""
         quorum, adapter, stage = update.quorum, None, self._stage
         if update.options.adapter:
-            update.tensors = copied(update.manifest, update.tensors)
+            update.copy(functools.partial(copied, update.manifest))
             adapter, stage = self.adapters.goal_of(update.options, update.tensors), self._stage_adapter
         if len(quorum.servers) == 1 and not update.rolling:
             # With nobody to agree with, the server commits in the same step as it votes.
@@ -185,24 +161,30 @@ class Sender:
                 options = replace(update.options, transaction=None)
                 again = catch_up(self.channels, quorum, quorum.statuses(missed), goal, options)
                 receipts |= again.receipts
-                update.bytes_sent += again.bytes_sent
+                update.add(again)
                 update.caught_up += again.receipts
-        sent, received = _traffic(update, receipts)
-        return replace(
-            quorum.receipt(receipts),
-            delta=any(receipt.delta for receipt in receipts.values()),
-            caught_up=[server.url for server in dict.fromkeys(update.caught_up) if server in receipts],
-            bytes_sent=sum(sent),
-            sent_by_rank=sent,
-            received_by_rank=received,
-            seconds=time.perf_counter() - update.started,
-        )
+        return update.receipt(receipts)
 
     def goal_from_copy(self, role: Role, label: str | None, wanted: str | None) -> Goal | None:
         """The weights last sent, if they have the digest `wanted`."""
         if wanted and (copy := self.copies.get(role)) and copy.digest() == wanted:
             return Goal(label=label, digest=wanted, tensors=copy.tensors.items(), partial=bool(copy.absent))
         return None
+
+    def keeps_copy(self, quorum: Quorum, targets: Targets, manifest: Manifest, role: Role) -> bool:
+        """Whether a stream to these servers passes through a host copy of the model."""
+        # Across nodes, one server's death can break the stream of others, which then need it again.
+        may_resend = quorum.needed < len(quorum.servers) and not self.channels.is_local(targets)
+        # With LIVEWEIGHTS_STRICT=0 a server takes names outside its manifest. The copy would lack those.
+        return manifest.strict and (may_resend or self._wants_delta(targets, role))
+
+    def _chooses_by_timing(self, targets: Targets) -> bool:
+        """In shared memory and over NCCL there is no choice: finding the changes costs more than sending all."""
+        return self._delta is None and not (self.channels.is_local(targets) or uses_nccl(targets))
+
+    def _wants_delta(self, targets: Targets, role: Role) -> bool:
+        wanted = self._chooser.wants_delta if self._chooses_by_timing(targets) else bool(self._delta)
+        return wanted and any(status.models[role].staging == "plan" for status in targets.values())
 
     def _record(self, update: Publication, committed: Receipt) -> None:
         if kept := self.copies.get(committed.role):
@@ -214,12 +196,12 @@ class Sender:
         """As `_stream`, without deltas: an adapter is small, and a step changes all of it."""
         quorum = update.quorum
         first = self.channels.send(quorum, update.targets, options, whole(update.tensors))
-        update.bytes_sent += first.bytes_sent
+        update.add(first)
         # One server's death can break the stream of others, which then need it again.
         if not first.retryable or quorum.needed == len(quorum.servers) or quorum.spare + len(first.retryable) < 0:
             return first.receipts
         second = catch_up(self.channels, quorum, first.retryable, Goal(tensors=update.tensors), options)
-        update.bytes_sent += second.bytes_sent
+        update.add(second)
         return first.receipts | second.receipts
 
     def _stage(self, update: Publication, options: PublishOptions) -> dict[Server, Receipt]:
@@ -243,16 +225,8 @@ class Sender:
         stream broke, then get whole tensors from the host copy, in a second stream of the same transaction.
         """
         quorum, manifest, role = update.quorum, update.manifest, options.role
-        is_local = self.channels.is_local(targets)
-        # With delta=None the faster kind is chosen. In shared memory and over NCCL there is nothing to choose:
-        # finding the changes costs more than sending everything.
-        chooses_by_timing = self._delta is None and not (is_local or uses_nccl(targets))
-        wants_delta = self._chooser.wants_delta if chooses_by_timing else bool(self._delta)
-        wants_delta &= any(status.models[role].staging == "plan" for status in targets.values())
-        # Across nodes, one server's death can break the stream of others, which then need it again.
-        may_resend = quorum.needed < len(quorum.servers) and not is_local
-        # With LIVEWEIGHTS_STRICT=0 a server takes names outside its manifest. The copy would lack those.
-        copy = self._copy(role, manifest, manifest.strict and (wants_delta or may_resend))
+        wants_delta = self._wants_delta(targets, role)
+        copy = self._copy(role, manifest, self.keeps_copy(quorum, targets, manifest, role))
         base = copy.digest() if copy is not None and wants_delta else None
         on_base = {
             server: status
@@ -269,9 +243,14 @@ class Sender:
             items,
             lambda: copy.digest() if copy is not None and on_base else None,
         )
-        update.bytes_sent += first.bytes_sent
+        update.add(first)
         all_took_it = len(first.receipts) == len(on_base or targets)
-        if chooses_by_timing and all_took_it and role == "target" and (update.is_frozen or not options.partial):
+        if (
+            self._chooses_by_timing(targets)
+            and all_took_it
+            and role == "target"
+            and (update.is_frozen or not options.partial)
+        ):
             self._chooser.record(bool(on_base), first.seconds)
 
         behind = {**first.retryable, **{s: status for s, status in targets.items() if on_base and s not in on_base}}
@@ -289,7 +268,7 @@ class Sender:
         else:
             goal = Goal(tensors=[(name, tensors[name]) for name in update.sent])
         second = catch_up(self.channels, quorum, behind, goal, options)
-        update.bytes_sent += second.bytes_sent
+        update.add(second)
         update.caught_up += second.receipts if on_base else ()
         return first.receipts | second.receipts
 
@@ -300,52 +279,6 @@ class Sender:
         if role not in self.copies or self.copies[role].manifest is not manifest:
             self.copies[role] = LastSent.empty(manifest)
         return self.copies[role]
-
-
-def checked(
-    manifest: Manifest,
-    specs: Specs,
-    stream: TensorStream,
-    *,
-    partial: bool,
-    note: str = "",
-    prefixes: tuple[str, ...] = (),
-) -> tuple[Specs, NamedTensors]:
-    """The tensors to send, checked against the manifest: now, or one by one if `specs` is unknown."""
-
-    def one_by_one() -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in stream:
-            manifest.check({name: Spec.of(tensor)})
-            yield name, tensor
-
-    try:
-        manifest.check_config(stream.config)
-        if stream.resident and specs == manifest.specs and not prefixes:
-            return specs, stream.resident
-        specs, stream = as_served(manifest, specs, stream)
-        needed = with_frozen(manifest, prefixes)
-        if specs is None:
-            return None, complete_at_the_end(needed, one_by_one()) if prefixes else one_by_one()
-        # The trainer may tie two names to one tensor. Unless the server ties them too, it is sent under each name.
-        specs, tensors = stream.with_tied_names(specs, lambda a, b: manifest.parts(b) not in ([], manifest.parts(a)))
-        manifest.check(specs)
-        if prefixes or not partial:
-            needed.check_complete(specs)
-    except UpdateRefused as error:
-        raise UpdateRefused(f"{error} {note}".strip(), error.kind) from None
-    return specs, tensors
-
-
-def _traffic(update: Publication, receipts: Mapping[Server, Receipt]) -> tuple[list[int], list[int]]:
-    """The bytes from each trainer rank and to each server rank, as shards and in rank 0's streams."""
-    offer, received = update.offer, []
-    sent = [offer.sent_by_rank[rank] if offer else 0 for rank in range(update.senders)]
-    sent[0] += update.bytes_sent
-    for server, status in update.targets.items():
-        pieces = offer.received.get(server) if offer else None
-        stream = receipts[server].bytes_sent if server in receipts else 0
-        received += [pieces[rank] if pieces else stream for rank in range(status.ranks)]
-    return sent, received
 
 
 def _copy_and_encode(copy: HostCopy, update: Publication, as_delta: bool) -> Iterator[Outgoing | Patch]:

@@ -6,6 +6,7 @@ such sender. So every receive is known in advance, as NCCL needs, and no two ran
 """
 
 import importlib
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -94,6 +95,8 @@ class Outbox:
         self.sent: Counter[Address] = Counter()
         self.broken: dict[str, str] = {}
         """Why each group failed."""
+        self.waited = 0.0
+        """The seconds spent in the engines."""
         self._groups, self._everyone, self._buffers, self._timeout = groups, list(everyone), deque(buffers), timeout
         self._under_way: deque[dict[str, Wait]] = deque()
         self._waiting: dict[Address, list[tuple[Entry, torch.Tensor, torch.dtype]]] = {}
@@ -174,12 +177,14 @@ class Outbox:
         self._buffers.rotate()
 
     def _attempt(self, name: str, step: Callable[..., None], *arguments: object) -> None:
+        started = time.perf_counter()
         try:
             if name not in self.broken:
                 step(*arguments)
         except GroupBroken as error:
             self.broken[name] = str(error)
             self._groups[name].close()
+        self.waited += time.perf_counter() - started
 
 
 def receive(

@@ -40,7 +40,10 @@ def stage(source: DirectSource, group: Group, rank: int, transaction: Transactio
         raise GroupBroken(f"The trainer's first rank has died or is frozen ({error}).") from None
 
     def buckets() -> Iterator[Bucket]:
-        yield from map(arrivals.take, direct.receive(group.engine, source.senders, timeout, cancelled))
+        for messages in direct.receive(group.engine, source.senders, timeout, cancelled):
+            with transaction.timed("stage"):
+                wholes = arrivals.take(messages)
+            yield wholes
         arrivals.finish()
 
     transaction.stage(Feed(buckets=buckets()))

@@ -14,6 +14,7 @@ from liveweights.errors import UpdateRefused
 from liveweights.protocol import JournalSize
 from liveweights.worker.journal import ENTRY_BYTES, Journal
 from liveweights.worker.plan import Span
+from liveweights.worker.sampling import changed_share
 from liveweights.worker.shadow import Shadow
 
 # Orders the bytes of all storages on one line. No storage has a terabyte.
@@ -48,6 +49,17 @@ class Changes:
     def size(self) -> JournalSize:
         spilled = sum(storage.nbytes() for storage in self.in_shadow)
         return JournalSize(words=self.journal.nbytes // ENTRY_BYTES, nbytes=self.journal.nbytes, spilled_bytes=spilled)
+
+    def changed_bytes(self) -> float:
+        """In words that differ from live memory. The journal has counted its own, and the shadow is sampled."""
+        journaled = self.journal.nbytes / ENTRY_BYTES * 2
+        if not (numbers := np.flatnonzero(self._spares).tolist()):
+            return journaled
+        device = self._storages[numbers[0]].device
+        numbers = [number for number in numbers if self._storages[number].device == device]
+        sizes = np.array([self._storages[number].nbytes() for number in numbers])
+        share = changed_share(self._live[numbers], self._spares[numbers], sizes, device)
+        return journaled + share * int(sizes.sum())
 
     def number(self, storage: UntypedStorage) -> int:
         if storage not in self._numbers:

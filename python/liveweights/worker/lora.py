@@ -10,21 +10,25 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from liveweights import ops
 from liveweights.core.digest import Region
+from liveweights.core.kernels import Array
 from liveweights.core.manifest import Manifest
 from liveweights.core.peft import AdapterConfig
 from liveweights.core.tensors import Bucket, Feed, Piece
 from liveweights.errors import Conflict, Kind, UpdateRefused, some
-from liveweights.protocol import AdapterStatus, Digests, LoraLimits, Receipt
+from liveweights.protocol import AdapterStatus, LoraLimits, Receipt
 from liveweights.states import Framing
 from liveweights.worker.changes import Changes, LiveWrites
 from liveweights.worker.collaborators import AdapterPool
 from liveweights.worker.intake import Intake
+from liveweights.worker.ledger import CHANGED
 from liveweights.worker.lora_targets import LoraTargets, check_pairs
 from liveweights.worker.plan import Block, Plan, Share
+from liveweights.worker.sampling import changed_share
 from liveweights.worker.served import Contents, Served
 from liveweights.worker.shadow import Shadow
 from liveweights.worker.staging import BetweenSteps, ByPlan
@@ -133,22 +137,16 @@ class Adapters:
         for name, version in self.current.items():
             self.serve(name, version)
 
-    def read(self, name: str, between_steps: BetweenSteps) -> tuple[list[Share], set[str]]:
-        """On a helper thread: each tensor's share of the digest, and the names for which SGLang holds other values."""
+    def read(self, name: str, between_steps: BetweenSteps) -> Array:
+        """On a helper thread: `Served.read_each`. A tensor for which SGLang holds other values counts as changed."""
         version, copies = self.version(name), []
         between_steps(lambda: copies.append(self.pool.copy_served(name)))
         tensors = version.tensors | self.targets.zeros(version.tensors, version.config.r)
-        return version.served.read_each(), self.pool.differences(copies[0], tensors, version.config)
-
-    def combine(self, name: str, ranks: list[tuple[list[Share], set[str]]]) -> Digests:
-        """Add up every rank's `read`."""
-        served = self.version(name).served
-        digests = served.combine([shares for shares, _ in ranks]).tensors
-        if differing := set().union(*(names for _, names in ranks)):
-            served.forget_digest()
+        shares, differing = version.served.read_each(), self.pool.differences(copies[0], tensors, version.config)
+        is_blamed = np.array([each in differing for each in version.served.readable_names])
         # Where only the zeros of a module without factors differ, no tensor is to blame, so all are.
-        blamed = differing & digests.keys() or (digests.keys() if differing else ())
-        return Digests(tensors=digests | dict.fromkeys(blamed))
+        shares[is_blamed if is_blamed.any() else np.full_like(is_blamed, bool(differing))] = CHANGED
+        return shares
 
     def status(self) -> dict[str, AdapterStatus]:
         return {
@@ -202,7 +200,7 @@ class AdapterTransaction(Transaction):
         have = self.written | self._keep_the_rest()
         check_pairs(have)
         self.intake.manifest.check_complete(have)
-        self._share = self.staging.finish()
+        self._share = self.finish()
         tensors = self.new.tensors | self._adapters.targets.zeros(self.new.tensors, self._config.r)
         self.new.prepared = self._adapters.pool.prepare(self.name, tensors, self._config)
 
@@ -225,6 +223,14 @@ class AdapterTransaction(Transaction):
         receipt.adapter = self.name
         return receipt
 
+    def _share_changed(self) -> float | None:
+        if self._old is None or self._old.served.survey.plan.specs != self.served.survey.plan.specs:
+            return None
+        (old,), (new,) = self._old.served.survey.storages, self.served.survey.storages
+        return changed_share(
+            np.array([old.data_ptr()]), np.array([new.data_ptr()]), np.array([new.nbytes()]), new.device
+        )
+
     def _keep_the_rest(self) -> set[str]:
         """In a partial update, copy what did not come from the served version, where that has the same shape."""
         old, new = self._old.tensors if self._old and self.partial else {}, self.new.tensors
@@ -237,7 +243,7 @@ class AdapterTransaction(Transaction):
         dtype, starts, size = self._adapters.pool.dtype, {}, 0
         for name, spec in manifest.specs.items():
             starts[name], size = size, size + -(-spec.numel // _ALIGNMENT) * _ALIGNMENT
-        memory = torch.empty(size, dtype=dtype, device="cpu")
+        memory = torch.zeros(size, dtype=dtype, device="cpu")
         storage, tensors, blocks = memory.untyped_storage(), {}, {}
         for name, spec in manifest.specs.items():
             tensors[name] = memory[starts[name] : starts[name] + spec.numel].view(spec.shape)

@@ -114,7 +114,7 @@ class WeightManager:
         served, adapters = self.rank.resident(op.role), self.rank.adapters
         if name := op.adapter:
             ranks = await self.tasks.later(lambda: adapters.read(name, self.tasks.between_steps))
-            outcome.digests = adapters.combine(name, ranks)
+            outcome.digests = adapters.version(name).served.combine(ranks)
         else:
             outcome.digests = served.combine(await self.tasks.later(served.read_each))
 

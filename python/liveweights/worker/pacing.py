@@ -43,5 +43,6 @@ def paced(buckets: Iterable[T]) -> Iterator[T]:
     before = read_clocks()
     for bucket in buckets:
         yield bucket
-        time.sleep(rest_after(before, read_clocks()))
+        if seconds := rest_after(before, read_clocks()):
+            time.sleep(seconds)
         before = read_clocks()

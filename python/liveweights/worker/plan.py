@@ -125,9 +125,6 @@ class Plan:
             at = max(at, stop)
         return gaps
 
-    def read(self, names: Sequence[str]) -> list[Share]:
-        return list(map(Share._make, self.table.read(self.table.indices(names)).tolist()))
-
     def fetch(self, name: str) -> torch.Tensor:
         """The bytes of the whole tensor, with zeros for what other ranks contribute."""
         whole = torch.zeros(self.specs[name].nbytes, dtype=torch.uint8)

@@ -250,6 +250,7 @@ class Rank:
             groups=groups,
             custom_loaders=custom_loaders,
             journal=kept if self.shadow.journals else None,
+            journal_room=self.shadow.journal_room,
             rollback_lost=self._undo is not None and self._undo.changes.is_lost,
             lora=self.adapters.limits,
             adapters=self.adapters.status(),
@@ -268,6 +269,7 @@ class Rank:
             commit="swap" if self.shadow.swaps else "copy",
             dummy=served.contents.dummy,
             not_rewritten=len(served.contents.not_rewritten),
+            nbytes=served.nbytes,
         )
 
     def _forget_shared_digest(self, changed: Served) -> None:

@@ -6,12 +6,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
+from msgspec import msgpack
 
 from liveweights.core.digest import total
+from liveweights.core.kernels import Array
 from liveweights.core.manifest import is_plain_float
 from liveweights.errors import Kind, UpdateRefused
-from liveweights.protocol import Condition, Digests, Method, Role, worst
+from liveweights.ops import TensorDigests
+from liveweights.protocol import Condition, Method, Role, worst
 from liveweights.worker.ledger import CHANGED
 from liveweights.worker.model import Addresses, Model, fingerprint_of
 from liveweights.worker.plan import Share
@@ -132,28 +136,47 @@ class Served:
         """Stands for the layout and the bytes of this rank's parameters, also where they have no digest."""
         return fingerprint_of([parameter for module in self.model.modules for parameter in module.parameters()])
 
+    @functools.cached_property
+    def readable_names(self) -> list[str]:
+        """The tensors that `read_each` has a row for."""
+        return [*self.survey.plan.blocks, *(self.survey.ledger.copies if self.survey.ledger else ())]
+
+    @functools.cached_property
+    def _columns(self) -> tuple[Array, Array, bytes]:
+        """The plan's numbers for those names, which of them a digest needs, and the names as they travel."""
+        names, plan, required = self.readable_names, self.survey.plan, self.survey.manifest.required
+        return (
+            plan.table.indices(plan.blocks),
+            np.array([name in required for name in names], np.bool_),
+            msgpack.encode(names),
+        )
+
     def read(self) -> Share | None:
         """This rank's share of the digest of what is in serving memory."""
         if not self.readable:
             return None
-        required, ledger = self.survey.manifest.required, self.survey.ledger
-        planned = Share.sum(self.survey.plan.read(list(required)))
-        return ledger.add_to(planned, required, {}) if ledger else planned
+        (numbers, is_required, _), ledger = self._columns, self.survey.ledger
+        shares = self.survey.plan.table.read(numbers[is_required[: len(numbers)]])
+        planned = Share._make(shares.sum(axis=0).tolist())
+        return ledger.add_to(planned, self.survey.manifest.required, {}) if ledger else planned
 
-    def read_each(self) -> list[Share]:
-        """The same for each tensor that can be read. One whose digest is not known counts as changed."""
+    def read_each(self) -> Array:
+        """A `Share` for each of `readable_names`. One whose digest is not known counts as changed."""
         unplanned = self.survey.ledger.shares({}).values() if self.survey.ledger else ()
-        return [*self.survey.plan.read(list(self.survey.plan.blocks)), *(share or CHANGED for share in unplanned)]
+        rest = np.array([share or CHANGED for share in unplanned], np.uint64).reshape(-1, 2)
+        return np.concatenate([self.survey.plan.table.read(self._columns[0]), rest])
 
-    def combine(self, ranks: list[list[Share]]) -> Digests:
+    def combine(self, ranks: list[Array]) -> TensorDigests:
         """Add up every rank's `read_each`. This also brings the model's own digest up to date."""
-        names = [*self.survey.plan.blocks, *(self.survey.ledger.copies if self.survey.ledger else ())]
-        totals = zip(names, map(Share.sum, zip(*ranks, strict=True)), strict=True)
-        tensors = {name: None if share.skew else share.digest for name, share in totals}
-        required = [tensors.get(name) for name in self.survey.manifest.required]
-        is_known = self.readable and None not in required
-        self.contents = replace(self.contents, digest=total(filter(None, required)) if is_known else None)
-        return Digests(tensors=tensors)
+        (_, is_required, names), sums = self._columns, functools.reduce(np.add, ranks)
+        digests, skews = sums[is_required].T
+        is_known = self.readable and len(digests) == len(self.survey.manifest.required) and not skews.any()
+        self.contents = replace(self.contents, digest=total([int(digests.sum())]) if is_known else None)
+        return TensorDigests(names, sums.tobytes())
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return sum(storage.nbytes() for storage in self.survey.storages)
 
     def can_fetch(self, name: str) -> bool:
         parts = self.survey.manifest.parts(name)

@@ -1,10 +1,11 @@
 """One update of one model on one rank, from its first bucket to its commit."""
 
+import contextlib
 import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -18,6 +19,7 @@ from liveweights.states import Framing, Writing, advance
 from liveweights.worker.by_twin import ByTwin
 from liveweights.worker.in_place import InPlace, in_place
 from liveweights.worker.intake import Intake, require_finite
+from liveweights.worker.pacing import paced
 from liveweights.worker.plan import Share
 from liveweights.worker.served import Served
 from liveweights.worker.shadow import Shadow
@@ -49,6 +51,9 @@ class Transaction:
         self.cancelled = threading.Event()
         """Set on the scheduler's thread, to stop the helper."""
         self.opened = time.perf_counter()
+        self.phases = {"stage": 0.0, "vote": 0.0}
+        """The seconds of work in each, without the waits for a sender."""
+        self.changed: float | None = None
         self.source: str | None = None
         """The transport of the last bucket. None until one has come."""
         self.senders_digest: str | None = None
@@ -97,22 +102,24 @@ class Transaction:
             if not self.partial:
                 self.intake.manifest.check_complete(feed.specs, but=self.served.survey.elsewhere)
         self.intake.manifest.check_config(feed.config)
-        for bucket in feed.buckets:
+        for bucket in paced(feed.buckets) if self.writing is Writing.SHADOW else feed.buckets:
             if self.cancelled.is_set():
                 raise Conflict(f"Transaction {self.id} was aborted.", Kind.ABORTED)
-            if isinstance(bucket, Packed):
-                bucket = self._stage_packed(bucket)
-            accepted = self.intake.accept(bucket)
-            self.wrote(item.name for item in accepted)
-            # In order: a delta may follow its tensor's whole values, when several versions come in one update.
-            for kind, items in itertools.groupby(accepted, type):
-                (self._stage_pieces if kind is Piece else self.staging.patch)(list(items))  # type: ignore[arg-type]
+            with self.timed("stage"):
+                self._stage_bucket(bucket)
         self.senders_digest = feed.digest
         # Here, on the helper thread, the vote of a whole update costs no wait for another forward step.
         is_direct = self.framing in (Framing.PUBLISH, Framing.CALL) and self.writing is Writing.SHADOW
         self.is_whole = self.intake.is_between_tensors and self._needed_written == len(self.served.needed)
         if is_direct and self.is_whole:
-            self._share = self.staging.finish()
+            self._share = self.finish()
+
+    def _stage_bucket(self, bucket: Bucket | Packed) -> None:
+        accepted = self.intake.accept(self._stage_packed(bucket) if isinstance(bucket, Packed) else bucket)
+        self.wrote(item.name for item in accepted)
+        # In order: a delta may follow its tensor's whole values, when several versions come in one update.
+        for kind, items in itertools.groupby(accepted, type):
+            (self._stage_pieces if kind is Piece else self.staging.patch)(list(items))  # type: ignore[arg-type]
 
     def _stage_packed(self, bucket: Packed) -> Bucket:
         """Stage in one call the tensors that need nothing but the copy plan. Returns the others."""
@@ -166,7 +173,18 @@ class Transaction:
             self.intake.manifest.check_scales(self.written)
         if self.partial and self.writing is Writing.LIVE:
             self.staging.shares.clear()  # Between a client's buckets, anything may have written to the live weights.
-        return None if self.defers else self.staging.finish()
+        return None if self.defers else self.finish()
+
+    def finish(self) -> Share | None:
+        with self.timed("vote"):
+            share, self.changed = self.staging.finish(), self._share_changed()
+        return share
+
+    @contextlib.contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.phases[phase] += time.perf_counter() - started
 
     def commit(self) -> Share | None:
         """Make the new weights live. Returns this rank's share of the digest, if `vote` could not know it."""
@@ -217,7 +235,15 @@ class Transaction:
             bytes_sent=self.intake.nbytes,
             journal=self.staging.changes.size if self.staging.shadow.journals else None,
             staging_seconds=time.perf_counter() - self.opened,
+            changed=self.changed,
+            phases=dict(self.phases),
         )
+
+    def _share_changed(self) -> float | None:
+        """A write in place has nothing left to compare with."""
+        if self.writing is not Writing.SHADOW:
+            return None
+        return min(1.0, self.staging.changes.changed_bytes() / max(self.served.nbytes, 1))
 
     def _stage_pieces(self, pieces: list[Piece]) -> None:
         # The shadow is checked as it is written. In serving memory that would be too late.

@@ -135,6 +135,7 @@ class Updates:
             version=served.contents.version,
             digest=served.contents.digest,
             pause_seconds=now - held_since,
+            phases=receipt.phases | {"commit": now - started},
         )
         self.writing = self.rank.holds_generation
         self.generation.observe(transaction.source or "live", now - transaction.opened)

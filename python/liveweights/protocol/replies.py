@@ -1,243 +1,12 @@
-"""What a client and a server say to each other over HTTP."""
+"""The bodies of replies. A client ignores the fields that it does not know."""
 
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from collections.abc import Sequence
+from typing import Any, Literal
 
-from msgspec import Meta, Struct, ValidationError, convert, structs
+from msgspec import Struct, structs
 
-from liveweights.errors import Kind, UpdateRefused, some
-
-T = TypeVar("T")
-
-REVISION = 3
-
-MAX_LABEL = 256
-MAX_NAME = 1024
-MAX_PATH = 4096
-MAX_TENSORS = 1_000_000
-MAX_BUCKET_BYTES = 64 << 30
-MAX_GROUPS = 256
-MAX_SECONDS = 7 * 86400
-
-SHOWN = 16
-"""How many unwritten tensors a status names."""
-
-WEIGHTS, KV_CACHE, CUDA_GRAPH = TAGS = ("weights", "kv_cache", "cuda_graph")
-
-Role = Literal["target", "draft"]
-InFlight = Literal["keep", "retract", "drain", "abort"]
-Method = Literal["plan", "loader", "in_place"]
-Engine = Literal["torch", "nixl"]
-Condition = Literal["ready", "unwritten", "damaged", "released"]
-"""Of the weights, from the best to the worst."""
-Label = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL)]
-Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
-Location = Annotated[str, Meta(min_length=1, max_length=MAX_PATH)]
-
-
-def checked(kind: type[T], *, strict: bool = True, **fields: Any) -> T:
-    """A struct's constructor checks no limit. A scheduler's decoder does, and would end the server."""
-    try:
-        return convert(fields, kind, strict=strict)
-    except ValidationError as error:
-        raise UpdateRefused(f"The request is malformed: {error}.") from None
-
-
-def parse_tags(tags: Sequence[str] | None) -> list[str]:
-    """No tags mean all."""
-    if unknown := [repr(tag[:80]) for tag in tags or () if tag not in TAGS]:
-        raise UpdateRefused(f"Unknown tag {some(unknown)}; expected any of {', '.join(TAGS)}.", Kind.TAG)
-    return [tag for tag in TAGS if not tags or tag in tags]
-
-
-def how_to_resume(tags: Sequence[str]) -> str:
-    return f"Call Publisher.wake(), or /resume_memory_occupation with the tags {', '.join(tags)}."
-
-
-def worst(conditions: Iterable[Condition]) -> Condition:
-    return max(conditions, key=get_args(Condition).index)
-
-
-class Message(Struct, kw_only=True, forbid_unknown_fields=True):
-    """A request. A misspelt field is refused, where stock would drop it."""
-
-
-class DiskSource(Message, tag="disk"):
-    """A checkpoint, at a path that the server reads, or under a name on the hub."""
-
-    path: Location
-
-
-class RingSource(Message, tag="shm"):
-    """A publisher's shared memory on the server's host."""
-
-    address: Annotated[str, Meta(pattern=r"^liveweights-[0-9a-f]{32}\Z")]
-
-
-class DeviceRingSource(RingSource, tag="cuda_ipc"):
-    """The same, with an offer of slots on the publisher's GPU. Revision 3."""
-
-
-class StreamSource(Message, tag="broadcast"):
-    """A publisher's broadcast, on a group that the server has joined."""
-
-    group: Label
-
-
-class DirectSource(Message, tag="direct"):
-    """Pieces from the trainer's ranks, the first `senders` of a group that the server has joined. Revision 3."""
-
-    group: Label
-    senders: Annotated[int, Meta(gt=0, lt=2**20)]
-    serial: Label
-    """Tells this update's keys in the group's store from those of others."""
-    engine: Engine
-    timeout: Seconds
-
-
-class StoreSource(Message, tag="store"):
-    """A version in a store."""
-
-    url: Location
-    version: Label
-
-
-class PublishOptions(Message, kw_only=True, omit_defaults=True):
-    """An update, apart from where its tensors come from. Defaults are not sent, so that older servers take it."""
-
-    version: Label | None = None
-    role: Role = "target"
-    partial: bool = False
-    in_flight: InFlight = "keep"
-    base: Label | None = None
-    """The digest that the deltas in this update were made against."""
-    aliases: bool = True
-    """False refuses the second names of tied tensors, which spares hashing the first for a comparison."""
-    commit: bool = True
-    """False stops after the vote, and leaves the decision to a commit or an abort."""
-    transaction: Label | None = None
-    owner: Label = "a publisher"
-    canaries: Annotated[int, Meta(ge=0)] = 0
-    """In a rolling commit with a check, how many servers commit before it. The status repeats this. Revision 2."""
-    adapter: Label | None = None
-    """The LoRA adapter to create or replace, in place of the base's weights. Revision 3, like the next two."""
-    adapter_config: dict[str, Any] | None = None
-    """PEFT's adapter_config.json. Without one: that of the folder on disk, or else the one that is being served."""
-    pinned: bool | None = None
-    """Whether the adapter keeps its slot in the device pool. Without a value it stays as it is, or is not pinned."""
-
-
-class Publish(PublishOptions, kw_only=True):
-    """The body of /publish_weights."""
-
-    source: DiskSource | RingSource | DeviceRingSource | StreamSource | DirectSource | StoreSource
-
-
-class CommitRequest(Message):
-    """The body of /commit_weight_update and /extend_weight_update."""
-
-    transaction: Label
-
-
-class AbortRequest(Message):
-    """The body of /abort_weight_update."""
-
-    transaction: Label | None = None
-    """Without one, whichever is open."""
-
-
-class RollbackRequest(Message, omit_defaults=True):
-    """The body of /rollback_weights."""
-
-    in_flight: InFlight = "keep"
-    adapter: Label | None = None
-    """Each adapter has a rollback of its own. Revision 3."""
-
-
-class RemoveAdapter(Message):
-    """The body of /remove_adapter. Revision 3."""
-
-    adapter: Label
-    in_flight: Literal["drain", "abort"] = "drain"
-
-
-# The names under which these three were released.
-Commit, Abort, Rollback = CommitRequest, AbortRequest, RollbackRequest
-
-
-class Pull(Message, omit_defaults=True):
-    """The body of /pull_weight_version."""
-
-    version: Label | None = None
-    """Without one, the newest."""
-    store: Location | None = None
-    """Without one, the store that the server follows."""
-    in_flight: InFlight = "keep"
-    adapter: Label | None = None
-    """Pull a version of this adapter, and not of the base. Revision 3."""
-
-
-class Sleep(Struct):
-    """The body of a stock route, so other fields are let through."""
-
-    tags: list[Label] | None = None
-    keep_weights: bool = False
-
-
-class Wake(Struct):
-    """The body of /resume_memory_occupation, another stock route."""
-
-    tags: list[Label] | None = None
-
-
-class Join(Message, kw_only=True, omit_defaults=True):
-    """Form a group with a publisher, which is its rank 0."""
-
-    group: Label
-    address: Label
-    port: Annotated[int, Meta(gt=0, lt=65536)]
-    rank_offset: Annotated[int, Meta(gt=0, lt=2**20)]
-    world_size: Annotated[int, Meta(gt=1, le=2**20)]
-    backend: Literal["gloo", "nccl"]
-    timeout: Seconds | None = None
-    """For a gloo collective, where the server's own is too long to wait for a frozen member."""
-    connect: bool = False
-    """Forming ends with a broadcast of one byte, by which NCCL connects. Revision 3."""
-
-
-class Relay(Message, kw_only=True):
-    """Connect to a publisher, and pass its stream through a ring to the servers on this node."""
-
-    address: Label
-    port: Annotated[int, Meta(gt=0, lt=65536)]
-    token: Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
-    patience: Seconds
-    """How long one reader may hold up the others."""
-
-
-class SlimePull(Struct):
-    """The body of slime's /pull_weights."""
-
-    source_dir: Location
-    local_checkpoint_dir: Location
-    target_version: Annotated[int, Meta(ge=0, lt=10**9)]
-
-
-class PostProcess(Struct):
-    """The body of slime's /post_process_weights."""
-
-    restore_weights_before_load: bool = False
-    post_process_quantization: bool = False
-
-
-class OfRole(Message, omit_defaults=True):
-    """The body of a request about one model."""
-
-    role: Role = "target"
-    adapter: Label | None = None
-    """Revision 3, like the next."""
-    adapter_config: dict[str, Any] | None = None
-    """For /weight_manifest: what an adapter with this config has to hold. Without one, what the served one holds."""
+from liveweights.errors import printable
+from liveweights.protocol.terms import SHOWN, TAGS, Condition, Method, Role, how_to_resume, worst
 
 
 class JournalSize(Struct, kw_only=True):
@@ -255,7 +24,7 @@ class Receipt(Struct, kw_only=True):
 
     version: str | None
     digest: str | None
-    """None where the served values cannot be read back, as with quantized weights."""
+    """None after a write that was not hashed, such as a custom loader's."""
     transaction: str
     role: Role = "target"
     staging: Method = "plan"
@@ -277,6 +46,12 @@ class Receipt(Struct, kw_only=True):
     """The bytes that each trainer rank sent to servers."""
     received_by_rank: list[int] = []
     """The bytes that each server rank got, server after server in the publisher's order."""
+    changed: float | None = None
+    """The share of the first rank's 16-bit words that differ from the old ones. None if it was not compared."""
+    phases: dict[str, float] = {}
+    """Seconds, by `Step`. A publisher's add up to `seconds`, and a server's own receipt has the last three."""
+    slowest: str | None = None
+    """The URL of the server that took longest to stage, vote and commit. `phases` has its times."""
 
 
 class ModelStatus(Struct, kw_only=True):
@@ -290,6 +65,8 @@ class ModelStatus(Struct, kw_only=True):
     dummy: bool
     not_rewritten: int
     """How many tensors are older than the rest, after stock buckets without a begin that left some out."""
+    nbytes: int = 0
+    """What an update can change on the first rank, and so the size of its shadow."""
 
 
 class AdapterStatus(Struct, kw_only=True):
@@ -345,6 +122,8 @@ class State(Struct, kw_only=True):
     adapters: dict[str, AdapterStatus] = {}
     journal: JournalSize | None = None
     """What is kept for the rollback. None on a server that stages into a shadow."""
+    journal_room: int = 0
+    """The most bytes that one update's journal may take on the first rank."""
     rollback_lost: bool = False
     """Whether an update that then failed has taken the memory of the last commit's rollback."""
 
@@ -440,6 +219,8 @@ class Status(State, kw_only=True):
     """Equal for the processes that can share a ring."""
     dropped_vote: OpenTransaction | None = None
     """The last transaction that had voted here and then expired or was aborted, until the next commit or rollback."""
+    quantization: str | None = None
+    """SGLang's name for it, such as fp8."""
     revision: int = 1
     """Of the protocol. A server refuses a request's fields that are newer than this."""
 
@@ -467,6 +248,53 @@ class Digests(Struct, kw_only=True):
 
     tensors: dict[str, int | None]
     """None where the copies on two ranks differ. A tensor that cannot be read back is absent."""
+
+
+class Event(Struct, kw_only=True):
+    """One entry of a server's history."""
+
+    kind: str
+    """commit, refusal, abort, expiry, rollback, removal, sleep or wake."""
+    time: float
+    """In seconds since 1970, by the server's clock."""
+    owner: str
+    """Who asked for it."""
+    version: str | None = None
+    """What a commit or a rollback made the server serve, or what a failed update would have."""
+    digest: str | None = None
+    role: Role = "target"
+    adapter: str | None = None
+    transaction: str | None = None
+    nbytes: int = 0
+    changed: float | None = None
+    """As in a `Receipt`."""
+    pause_seconds: float = 0.0
+    error: str | None = None
+    """A refusal's `Kind`."""
+    reason: str = ""
+    unchanged: bool = False
+    """The commit brought the very weights that were served before it."""
+    label_reused: bool = False
+    """The commit's label has named other weights before."""
+    server: str | None = None
+    """`Publisher.history` fills in the URL."""
+
+    def __str__(self) -> str:
+        """One line, whatever a label holds."""
+        model = f"the adapter {self.adapter!r}" if self.adapter else "the draft" if self.role == "draft" else None
+        facts = [
+            model,
+            self.version is not None and f"version {self.version!r}",
+            self.digest and f"digest {self.digest}",
+            self.nbytes and f"{self.nbytes / 1e6:.1f} MB",
+            self.changed and f"{100 * self.changed:.3g}% changed",
+            self.unchanged and "NOTHING CHANGED",
+            self.label_reused and "LABEL REUSED for other weights",
+            self.pause_seconds and f"paused {self.pause_seconds * 1000:.1f} ms",
+            f"by {self.owner}",
+        ]
+        line = f"{self.kind}{f' ({self.error})' if self.error else ''}: {', '.join(map(str, filter(None, facts)))}."
+        return printable(f"{line} {self.reason}".strip())
 
 
 class Done(Struct):

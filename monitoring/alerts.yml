@@ -1,0 +1,50 @@
+# Prometheus alert rules for servers that were started with --enable-metrics. The servers of one fleet share a `job`.
+groups:
+  - name: liveweights
+    rules:
+      - alert: WeightsDamaged
+        expr: liveweights_damaged == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} answers 503, since a write in place failed. Publish the whole model."
+
+      # Set the time above that of your longest training step.
+      - alert: WeightsStale
+        expr: time() - liveweights_last_change_timestamp_seconds > 3600
+        labels:
+          severity: warning
+        annotations:
+          summary: "The weights of {{ $labels.instance }} have not changed for an hour. See `liveweights history`."
+
+      - alert: UpdatesChangeNothing
+        expr: increase(liveweights_unchanged_updates_total[30m]) > 2
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} keeps getting the weights that it serves. Does the trainer publish a stale copy?"
+
+      - alert: BehindTheStore
+        expr: liveweights_versions_behind > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has been behind its store for 15 minutes. See `liveweights status`."
+
+      - alert: MixedVersions
+        expr: count by (job, role) (count by (job, role, digest) (liveweights_version_info{digest!=""})) > 1
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The servers of {{ $labels.job }} serve different weights. Call Publisher.level()."
+
+      - alert: MixedAdapterVersions
+        expr: count by (job, adapter) (count by (job, adapter, digest) (liveweights_adapter_info{digest!=""})) > 1
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The servers of {{ $labels.job }} differ in the adapter {{ $labels.adapter }}. Call Publisher.level()."

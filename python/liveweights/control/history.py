@@ -1,0 +1,81 @@
+"""What has happened to a server's weights: each event is kept, counted and logged here."""
+
+import logging
+import time
+from collections import deque
+from typing import Any
+
+from liveweights.control.metrics import Metrics
+from liveweights.control.transaction import ServerTransaction
+from liveweights.errors import Kind
+from liveweights.protocol import MAX_EVENTS, MAX_REASON, Event, Receipt, State
+
+logger = logging.getLogger(__name__)
+
+
+class History:
+    """Owns the last events and the totals since the server started. It runs on the front end's event loop."""
+
+    def __init__(self) -> None:
+        self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
+        self.metrics = Metrics()
+
+    def add(self, kind: str, owner: str, reason: str = "", **fields: Any) -> None:
+        reason = reason[:MAX_REASON].encode(errors="replace").decode()
+        self.events.append(event := Event(kind=kind, time=time.time(), owner=owner, reason=reason, **fields))
+        self.metrics.count(event)
+        is_odd = event.unchanged or event.label_reused or kind in ("refusal", "abort", "expiry")
+        logger.log(logging.WARNING if is_odd else logging.INFO, "liveweights %s", event)
+
+    def committed(self, transaction: ServerTransaction, receipt: Receipt, state: State) -> None:
+        """`state` is the one after the commit."""
+        served, digest, name = self._served(receipt, transaction.before), receipt.digest, receipt.adapter
+        # No digest covers an adapter's scale.
+        old = transaction.before.adapters.get(name) if name and transaction.before else None
+        is_rescaled = name is not None and (old is None or old.scale != state.adapters[name].scale)
+        unchanged = bool(served) and served[-1][1] == digest and not is_rescaled
+        labelled = {each for label, each in served if label == receipt.version}
+        self.metrics.committed(receipt)
+        self.add(
+            "commit",
+            transaction.owner,
+            **_fields_of(receipt),
+            nbytes=receipt.bytes_sent,
+            changed=0.0 if unchanged else receipt.changed,
+            unchanged=unchanged,
+            label_reused=None not in (digest, receipt.version) and bool(labelled - {digest}) and not unchanged,
+        )
+
+    def rolled_back(self, owner: str, receipt: Receipt) -> None:
+        self.add("rollback", owner, **_fields_of(receipt))
+
+    def dropped(self, transaction: ServerTransaction, kind: str) -> None:
+        """An abort or an expiry."""
+        self.add(
+            kind,
+            transaction.owner,
+            transaction.error,
+            version=transaction.commit.version,
+            role=transaction.role,
+            adapter=transaction.commit.adapter,
+            transaction=transaction.id,
+            error=Kind.EXPIRED if kind == "expiry" else None,
+        )
+
+    def knows(self, transaction: str) -> bool:
+        return any(event.transaction == transaction for event in self.events)
+
+    def _served(self, receipt: Receipt, before: State | None) -> list[tuple[str | None, str]]:
+        """The labels and digests that this model is known to have had, the newest last.
+
+        The events are needed for the last one too: after a sleep without its weights, a status has no digest.
+        """
+        model = receipt.role, receipt.adapter
+        earlier = [event for event in self.events if (event.role, event.adapter) == model]
+        last = before and (before.adapters.get(receipt.adapter) if receipt.adapter else before.models[receipt.role])
+        return [(each.version, each.digest) for each in (*earlier, last) if each and each.digest]
+
+
+def _fields_of(receipt: Receipt) -> dict[str, Any]:
+    names = "version", "digest", "role", "adapter", "transaction", "pause_seconds"
+    return {name: getattr(receipt, name) for name in names}
