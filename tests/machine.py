@@ -118,7 +118,11 @@ class Machine(RuleBasedStateMachine):
         tensors[name] = tensors[name].clone()
         tensors[name][-1, -1] = float("nan")  # On the last rank alone.
         self.refused("finite", self.publisher.publish, tensors)
-        if not self.publisher.status().can_rollback:
+        self.staged()
+
+    def staged(self):
+        """The rollback of a dense step may have had to make room, and the status then says so."""
+        if self.publisher.status().rollback_lost:
             self.undo = None
 
     @precondition(lambda self: not self.obstacle)
@@ -126,7 +130,8 @@ class Machine(RuleBasedStateMachine):
     def stage_and_vote(self, version):
         label, source = next(self.labels), {"type": "disk", "path": str(self.subject.folders[version])}
         self.ok("/publish_weights", source=source, version=label, transaction=label, commit=False)
-        self.voted, self.undo = (version, label), None
+        self.voted = version, label
+        self.staged()
 
     @precondition(lambda self: self.voted)
     @rule()
@@ -146,7 +151,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def rollback(self):
-        if self.undo:
+        if self.undo and not self.voted:
             (self.held, self.label), self.undo = self.undo, None
             assert self.publisher.rollback().version == self.label
             self.seen.add("rolled back")
@@ -183,7 +188,7 @@ class Machine(RuleBasedStateMachine):
         status = self.publisher.status()
         tensors = {name: self.subject.versions[version][name] for name, version in self.held.items()}
         available = self.whole and not self.released & {"weights", "kv_cache"}
-        assert (status.version, status.can_rollback) == (self.label, bool(self.undo))
+        assert (status.version, status.can_rollback) == (self.label, bool(self.undo and not self.voted))
         assert (status.transaction is None, status.unavailable is None) == (not self.voted, available)
         assert {tag for tag in TAGS if status.memory[tag] == "released"} == self.released
         assert status.unwritten_count == len(self.names) - len(self.held)

@@ -22,7 +22,7 @@ from liveweights.worker.model import all_storages
 from liveweights.worker.sources import Sources
 from liveweights.worker.startup import LoadedModel, start_rank
 from liveweights.worker.tasks import Tasks
-from tests import toy_lora
+from tests import toy, toy_lora
 
 STEP_SECONDS = 0.002
 
@@ -50,7 +50,10 @@ def start_replica(models, manifests, settings, version="default", replica=0, rep
     store, size = dist.HashStore(), len(models)
     with ThreadPoolExecutor(size) as pool:
         groups = list(pool.map(lambda rank: gloo_group(store, rank, size), range(size))) if size > 1 else [None]
-    loaded = [LoadedModel(model=m, manifest=each, version=version) for m, each in zip(models, manifests, strict=True)]
+    loaded = [
+        LoadedModel(model=model, manifest=each, version=version, likely_unused=frozenset([toy.IGNORED]))
+        for model, each in zip(models, manifests, strict=True)
+    ]
     schedulers = [Scheduler(*pair, settings, replica, replicas) for pair in zip(loaded, groups, strict=True)]
     schedulers[0].others = schedulers[1:]
     for scheduler in schedulers:

@@ -176,7 +176,8 @@ class BroadcastSender(_Sender):
         }
 
     def broadcast(self, tensors):
-        parts = [tensor.contiguous() for _, tensor in pairs(tensors)]
+        # NCCL knows FP8, and gloo does not.
+        parts = [_bytes(t) if t.element_size() == 1 else t.contiguous() for _, t in pairs(tensors)]
         if self.flattened and parts:
             parts = [torch.cat([_bytes(part) for part in parts])]
         for work in [self._group.broadcast(part, 0) for part in parts]:

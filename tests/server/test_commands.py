@@ -35,7 +35,7 @@ def test_a_day_at_the_command_line(run, monkeypatch, guarded, a, b):
     assert (code, NORM in printed) == (1, True)
     assert run("check", b.path) == (0, ANY) and guarded.status()["version"] == "a"
     code, printed = run("check", b.path, "--role=draft")
-    assert (code, "no draft model" in printed) == (1, True)
+    assert (code, "no model in the role" in printed) == (1, True)
     code, printed = run("push", b.path)
     assert (code, 'Serving version "b"' in printed) == (0, True)
     assert run("verify", b.path)[0] == 0

@@ -213,7 +213,7 @@ def test_no_request_fails_while_swaps_go_on(lora, one, two):
 
     askers = [lora.pool.submit(ask) for _ in range(3)]
     try:
-        for step, policy in enumerate(["keep", "retract", "drain"] * 4):
+        for step, policy in enumerate(["keep"] * 20 + ["retract", "drain"] * 4):
             lora.swap("policy", (two, one)[step % 2], in_flight=policy)
     finally:
         stop.set()

@@ -64,7 +64,7 @@ def test_mismatch_tells_stale_weights_from_equal_ones(tp2, a, b):
     with torch.no_grad():
         theirs, ours = (each.model()(torch.tensor([PROMPT])).logits[0].float().log_softmax(-1) for each in (a, b))
     gaps = (ours - theirs)[range(len(PROMPT) - 1), PROMPT[1:]].abs()
-    assert (stale.mean, stale.max) == pytest.approx((gaps.mean(), gaps.max()), abs=TOLERANCE)
+    assert (stale.mean, stale.max) == pytest.approx((float(gaps.mean()), float(gaps.max())), abs=TOLERANCE)
     assert (stale.worst.position, stale.worst.token) == (gaps.argmax() + 1, PROMPT[gaps.argmax() + 1])
 
 

@@ -51,7 +51,8 @@ def running(request, tmp_path_factory):
 
 @pytest.fixture
 def setup(running):
-    running.server.ok("/abort_weight_update")
+    for path in ("/abort_weight_update", "/resume_memory_occupation", "/continue_generation"):
+        running.server.post(path)
     running.server.publish(running.old, in_flight="abort")
     assert state(running.server) == running.before != running.cold
     return running
@@ -142,7 +143,7 @@ def test_a_refused_or_aborted_update_leaves_no_trace(setup):
     with server.publisher() as publisher, pytest.raises(UpdateRefused, match=r"model\.norm\.weight"):
         publisher.publish(poisoned)
     server.ok("/begin_weight_update")
-    accepted(server.send_tensors(new.tensors))
+    accepted(connect(server, "tensor").send(new.tensors))
     assert state(server) == before
     server.ok("/abort_weight_update")
     assert state(server) == before
@@ -159,7 +160,7 @@ def test_a_weight_without_its_scale_is_refused_by_name(setup):
             with pytest.raises(UpdateRefused, match=scale):
                 publisher.publish(values, **options)
     server.ok("/begin_weight_update")
-    accepted(server.send_tensors(values))
+    accepted(connect(server, "tensor").send(values))
     refused(server.post("/end_weight_update"), scale)
     assert state(server) == before
 

@@ -4,13 +4,14 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from safetensors.torch import save_file
 
-from tests.server.harness import NORM, Q, Server
+from tests.server.harness import NORM, STOCK, Q, Server
 from tests.server.senders import transaction
 from tests.server.stock import BUCKETS, TRANSPORTS, accepted, checksum, connect, refused
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-Q_A, KV_A = (Q.replace("q_proj", name) for name in ("q_a_proj", "kv_a_proj_with_mqa"))
+Q_A = Q.replace("q_proj", "q_a_proj")
 
 
 @pytest.fixture(scope="module")

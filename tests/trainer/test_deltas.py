@@ -78,12 +78,13 @@ def test_a_server_on_another_base_catches_up_while_the_rest_get_deltas(fleet, co
     assert publisher.publish(W3, "3").caught_up == []
 
 
-def test_a_model_without_a_copy_plan_gets_whole_weights(start, connect):
-    servers = start(hidden=256, kind="derived")
+@pytest.mark.parametrize(("kind", "as_delta"), [("derived", True), ("packed for good", False), ("repacked", False)])
+def test_only_a_model_with_a_copy_plan_gets_deltas(start, connect, kind, as_delta):
+    servers = start(hidden=256, kind=kind)
     publisher = connect(servers, delta=True)
     publisher.publish(W1)
-    assert not publisher.publish(W2).delta
-    assert servers[0].token() == toy.token(W2, "derived")
+    assert publisher.publish(W2).delta == as_delta
+    assert servers[0].token() == toy.token(W2, kind)
 
 
 @pytest.mark.parametrize(("node", "as_delta"), [(None, False), ("b", True)])

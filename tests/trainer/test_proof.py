@@ -69,8 +69,8 @@ def test_a_flipped_bit_does_not_reach_servers_that_catch_up_even_if_they_are_the
 
 @pytest.mark.parametrize("catches_up_in", ["level", "publish"])
 def test_a_catch_up_carries_the_optional_tensors_that_were_committed(monkeypatch, catches_up_in):
-    def with_optional_norm(*arguments, survey=startup.survey):
-        found = survey(*arguments)
+    def with_optional_norm(*arguments, survey=startup.survey, **options):
+        found = survey(*arguments, **options)
         return dataclasses.replace(found, manifest=dataclasses.replace(found.manifest, optional=frozenset([toy.NORM])))
 
     monkeypatch.setattr(startup, "survey", with_optional_norm)

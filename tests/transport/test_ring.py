@@ -110,7 +110,7 @@ def test_a_killed_sender_is_noticed_and_leaves_nothing_behind():
     with subprocess.Popen([sys.executable, "-c", STUCK_SENDER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         address = child.stdout.readline().decode().strip()
         with ring.receive(address, 300, bool) as feed:
-            assert next(feed.buckets)[0].data.all()
+            assert next(iter(next(feed.buckets))).data.all()
             assert holdings() - before
             assert "/dev/shm" not in Path(f"/proc/{child.pid}/maps").read_text()
             child.kill()

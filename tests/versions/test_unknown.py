@@ -11,7 +11,7 @@ import pytest
 
 from liveweights import ServerUnavailable, server
 from liveweights.server import hooks, probe
-from liveweights.server.needs import NEEDS
+from liveweights.server.needs import LORA_NEEDS, NEEDS
 from liveweights.server.releases import TESTED
 from tests.server.harness import ROOT, Server, Version
 from tests.versions.copies import copy_of_sglang, run_each
@@ -106,7 +106,9 @@ def test_with_no_sglang(command, status):
 
 
 def test_everything_that_is_imported_from_sglang_is_checked():
-    checked = [probe.dotted(need).replace("()", "") for need in (*NEEDS, *(hook.target for hook in hooks.HOOKS))]
+    checked = [
+        probe.dotted(need).replace("()", "") for need in (*NEEDS, *LORA_NEEDS, *(hook.target for hook in hooks.HOOKS))
+    ]
     # The launcher and the CPU platform run without the plugin, and each adapter lists its own.
     files = [file for file in Path(server.__file__).parent.glob("*.py") if file.name != "launch.py"]
     imported = {

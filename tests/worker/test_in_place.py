@@ -15,6 +15,7 @@ def without_a_twin(world):
     """As under offloading, where start-up makes no twin and so does not know whether the model repacks."""
     for served in world.served:
         served.survey, served.method = Survey.blind(served.survey.manifest), "in_place"
+        served.forget_digest()
     return world
 
 
@@ -35,7 +36,7 @@ def test_an_abort_before_any_write_leaves_the_weights_as_they_were(kind, quantiz
 def test_a_sender_that_wrote_by_itself_and_died_leaves_damage(kind, knows_digest):
     world = World(2, kind, swaps=False)
     if not knows_digest:
-        world.update({toy.Q: A[toy.Q]}, unframed=True)
+        world.update(A, unframed=True)
     world.begin(partial=True, framing=Framing.BEGIN)
     world.models[1].load([(toy.Q, B[toy.Q])])
     world.abort()

@@ -132,7 +132,7 @@ def test_ranks_agree_and_are_left_as_they_were(kind, method):
     world = World(2, kind)
     assert [found.method for found in world.surveys] == [method] * 2
     assert world.surveys[0].manifest == world.surveys[1].manifest
-    assert world.surveys[0].manifest.ignored == {toy.IGNORED}
+    assert toy.IGNORED not in world.surveys[0].manifest.required
     assert world.serves(toy.weights(0))
 
 

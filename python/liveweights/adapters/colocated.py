@@ -14,8 +14,8 @@ from liveweights.errors import Conflict, ServerUnavailable
 from liveweights.gather import TensorStream, Weights, gather
 from liveweights.protocol import InFlight, Receipt
 from liveweights.trainer.frozen import Frozen, parse_frozen
-from liveweights.trainer.publisher import Publisher
 from liveweights.trainer.publication import Specs, checked
+from liveweights.trainer.publisher import Publisher
 
 # A server's connections drop a moment before its process has ended.
 _DYING_SECONDS = 2.0

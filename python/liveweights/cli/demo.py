@@ -37,7 +37,9 @@ def run() -> None:
     lora = "--enable-lora", f"--max-lora-rank={RANK}", f"--lora-target-modules={MODULE}"
     with contextlib.ExitStack() as stack:
         servers = [
-            stack.push(ServerProcess(MODELS["base"], "--weight-version=base", "--skip-server-warmup", *flags, env=threads))
+            stack.push(
+                ServerProcess(MODELS["base"], "--weight-version=base", "--skip-server-warmup", *flags, env=threads)
+            )
             for flags in (lora, ["--quantization=fp8"])
         ]
         plain, fp8 = (stack.enter_context(Publisher(server.wait_ready().url)) for server in servers)

@@ -19,6 +19,8 @@ class History:
     def __init__(self) -> None:
         self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
         self.metrics = Metrics()
+        self._first: State | None = None
+        """Before the first commit. No event has the label and the digest that the server started with."""
 
     def add(self, kind: str, owner: str, reason: str = "", **fields: Any) -> None:
         reason = reason[:MAX_REASON].encode(errors="replace").decode()
@@ -29,6 +31,7 @@ class History:
 
     def committed(self, transaction: ServerTransaction, receipt: Receipt, state: State) -> None:
         """`state` is the one after the commit."""
+        self._first = self._first or transaction.before
         served, digest, name = self._served(receipt, transaction.before), receipt.digest, receipt.adapter
         # No digest covers an adapter's scale.
         old = transaction.before.adapters.get(name) if name and transaction.before else None
@@ -72,8 +75,11 @@ class History:
         """
         model = receipt.role, receipt.adapter
         earlier = [event for event in self.events if (event.role, event.adapter) == model]
-        last = before and (before.adapters.get(receipt.adapter) if receipt.adapter else before.models[receipt.role])
-        return [(each.version, each.digest) for each in (*earlier, last) if each and each.digest]
+        first, last = (
+            state and (state.adapters.get(receipt.adapter) if receipt.adapter else state.models[receipt.role])
+            for state in (self._first, before)
+        )
+        return [(each.version, each.digest) for each in (first, *earlier, last) if each and each.digest]
 
 
 def _fields_of(receipt: Receipt) -> dict[str, Any]:

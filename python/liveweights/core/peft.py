@@ -43,13 +43,13 @@ class AdapterConfig(msgspec.Struct, kw_only=True, frozen=True):
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "AdapterConfig":
         """Refuses, by the field's name, what a server would ignore."""
+        kind = config.get("peft_type") or "LORA"
+        if not isinstance(kind, str) or kind.upper() != "LORA":
+            raise UpdateRefused(f"peft_type: expected LORA, got {kind!r:.80}.", Kind.ADAPTER)
         try:
             parsed = msgspec.convert(dict(config), cls)
         except msgspec.ValidationError as error:
             raise UpdateRefused(f"The adapter's config is malformed: {error}.", Kind.ADAPTER) from None
-        kind = config.get("peft_type") or "LORA"
-        if not isinstance(kind, str) or kind.upper() != "LORA":
-            raise UpdateRefused(f"peft_type: expected LORA, got {kind!r:.80}.", Kind.ADAPTER)
         if not math.isfinite(parsed.lora_alpha):
             raise UpdateRefused(f"lora_alpha: expected a finite number, got {parsed.lora_alpha}.", Kind.ADAPTER)
         unserved = {name: what for name, what in _UNSERVED.items() if config.get(name)}

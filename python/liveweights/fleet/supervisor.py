@@ -14,9 +14,9 @@ from liveweights.protocol import AbortRequest, Done, PublishOptions, Pull, Recei
 from liveweights.trainer.catchup import catch_up
 from liveweights.trainer.channels import Channels, Transport
 from liveweights.trainer.client import Quorum, Server, frozen, poll
+from liveweights.trainer.publication import Publication
 from liveweights.trainer.publisher import Publisher
 from liveweights.trainer.recovery import as_adapter
-from liveweights.trainer.publication import Publication
 
 logger = logging.getLogger(__name__)
 

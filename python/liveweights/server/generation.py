@@ -14,6 +14,7 @@ from liveweights.ops import Commit
 from liveweights.protocol import Role
 from liveweights.server.caches import ModelCaches
 from liveweights.server.lora import adapter_id
+from liveweights.server.overlap import just_launched
 
 if TYPE_CHECKING:
     from liveweights.server.lora_requests import AdapterRequests
@@ -158,7 +159,15 @@ class SchedulerGeneration:
 
     def relabel(self, version: str) -> None:
         """Label the tokens that are sampled from now on with this version."""
-        self._after_old_results(functools.partial(self._scheduler.record_weight_version_change, version))
+        self._after_old_results(functools.partial(self._end_spans, version))
+
+    def _end_spans(self, version: str) -> None:
+        scheduler, queue = self._scheduler, self._scheduler.waiting_queue
+        scheduler.waiting_queue = [*queue, *just_launched(scheduler)]
+        try:
+            scheduler.record_weight_version_change(version)
+        finally:
+            scheduler.waiting_queue = queue
 
     def _after_old_results(self, relabel: Callable[[], None]) -> None:
         self._labels.append(relabel)

@@ -9,6 +9,7 @@ from sglang.srt.runtime_context import get_serving
 from sglang.srt.utils.weight_versions import WeightVersionEvent
 
 from liveweights.server.lora import adapter_id
+from liveweights.server.overlap import just_launched
 
 # The end of a span that has none yet. SGLang cuts each span at the request's length, and drops those after it.
 _OPEN = 1 << 62
@@ -107,7 +108,8 @@ class AdapterRequests:
     def _live(self, id: str | None) -> set[Any]:
         """The unfinished requests of an adapter, or with None all."""
         scheduler = self._scheduler
-        every = {*scheduler.collect_inflight_reqs(), *scheduler.waiting_queue, scheduler.chunked_req} - {None}
+        every = {*scheduler.collect_inflight_reqs(), *scheduler.waiting_queue, *just_launched(scheduler)}
+        every |= {scheduler.chunked_req} - {None}
         return {request for request in every if id in (None, request.lora_id) and not request.finished()}
 
 

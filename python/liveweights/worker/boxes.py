@@ -23,8 +23,9 @@ from liveweights.worker.staging import Box, ByPlan
 from liveweights.worker.transaction import Transaction
 
 _NOTHING = Region.dense(0, 0)
-_layouts: dict[tuple[str, int | None], tuple[Plan, bytes]] = {}
-"""A plan never changes, so its layout is made once. The entry keeps the plan, and so its id, alive."""
+_layouts: dict[tuple[int, int], tuple[Plan, bytes]] = {}
+"""A plan never changes, so its layout is made once for each way of staging.
+The entry keeps the plan, and so its id, alive."""
 
 
 def stage(source: DirectSource, group: Group, rank: int, transaction: Transaction, timeout: float) -> None:
@@ -67,7 +68,7 @@ class Arrivals:
 
     def needs(self) -> bytes:
         """This rank's layout, over the manifest's sorted names."""
-        if (key := (self._manifest.fingerprint, id(self._plan) if self._staging else None)) not in _layouts:
+        if (key := (id(self._plan), len(self._blocks))) not in _layouts:
             regions = (self._needed(name) if name in self._blocks else WHOLE for name in sorted(self._manifest.specs))
             _layouts[key] = self._plan, Layout.listing(regions).encode()
         return _layouts[key][1]

@@ -87,7 +87,9 @@ class ByTwin(ByPlan):
         super().write_parameter(parameter, tensor)
         storage = parameter.untyped_storage()
         self._made |= dict.fromkeys(self.survey.makers.get(storage, ()))
-        self._copied[self.plan.table.indices(name for name, _ in self.plan.contents.get(storage, ()))] = True
+        names = [name for name, _ in self.plan.contents.get(storage, ())]
+        self.waiting.take(names)  # Values that came earlier must not be loaded over these.
+        self._copied[self.plan.table.indices(names)] = True
 
     def checksum(self, name: str) -> object:
         return self.waiting.digests.get(name) or super().checksum(name)

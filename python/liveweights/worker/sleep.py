@@ -39,6 +39,7 @@ def stash_for_release(served: Mapping[Role, Served], keep_weights: bool, folder:
     """Drafts are always kept: most trainers never send them."""
     target = served["target"]
     everything = all_storages([module for each in served.values() for module in each.model.modules])
+    everything += storages_of(each.survey.ledger.table for each in served.values() if each.survey.ledger)
     if keep_weights:
         return Stash(map(Span.whole, everything), folder)
     return Stash(_unsent(target, everything), folder)
