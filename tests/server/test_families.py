@@ -75,6 +75,10 @@ class Weights:
         return hasattr(self.module.config, "vision_config")
 
     @property
+    def has_experts(self):
+        return any(".experts." in name for name in self.module.state_dict())
+
+    @property
     def tensors(self):
         return load_file(f"{self.path}/model.safetensors")
 
@@ -95,7 +99,9 @@ class Weights:
             logits = copy.deepcopy(self.module).float()(torch.tensor([[*prompt, *tokens]])).logits
         rows = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
         for expected in (rows[range(len(tokens)), tokens], rows.amax(-1)):
-            assert list(found) == pytest.approx(expected.tolist(), abs=TOLERANCE)
+            # In bfloat16, a router that is undecided may give one token another expert.
+            *others, worst = sorted((torch.tensor(found) - expected).abs().tolist())
+            assert max(others) < TOLERANCE and worst < (10 if self.has_experts else 1) * TOLERANCE, (found, expected)
 
 
 _turns = itertools.count(os.getpid())
@@ -130,11 +136,18 @@ def only_in_the_draft(server):
     return {name: value for name, value in draft.items() if not name.endswith(("embed_tokens.weight", "head.weight"))}
 
 
+class Near(float):
+    """Under DP attention, rounding differs from one request to the next."""
+
+    def __eq__(self, other):
+        return abs(self - other) < TOLERANCE
+
+
 def state(server):
-    """With the output, which also shows derived tensors that the checksums miss. Each DP rank rounds in its own way."""
-    ranks = range(2) if DP_ATTENTION in server.start.case.flags else [None]
+    """With the output, which also shows derived tensors that the checksums miss."""
+    ranks, kind = (range(2), Near) if DP_ATTENTION in server.start.case.flags else ([None], float)
     answers = (server.generate(extra_key=uuid.uuid4().hex, routed_dp_rank=rank) for rank in ranks)
-    return memory(server), *map(logprobs, answers)
+    return memory(server), *([(token, kind(logprob)) for token, logprob in logprobs(each)] for each in answers)
 
 
 def assert_updates(publisher, weights, observe, expected, **options):

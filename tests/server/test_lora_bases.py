@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "form", "tp_size"),
     [
-        ("llama", "fp8-block", 1),
+        ("qwen3", "fp8-block", 1),
         ("llama", "online", 1),
         ("llama", "int4", 2),
         ("gemma2", None, 1),

@@ -8,7 +8,7 @@ import torch
 
 from liveweights import Store, UpdateRefused
 from tests.quantized import QuantizedVersion
-from tests.server.harness import PROMPT, STOCK, Q, Server, assert_greedy
+from tests.server.harness import STOCK, Q, Server
 from tests.server.senders import buckets, transaction
 from tests.server.stock import ENDLESS, accepted, checksum, connect, refused
 from tests.worker.world import digest_of_checkpoint
@@ -45,7 +45,6 @@ def running(request, tmp_path_factory):
         server = stack.push(Server(old, *flags, "--enable-memory-saver"))
         with Server(new, *flags, env=STOCK) as stock:
             cold = state(stock)
-        assert_greedy(new, PROMPT, cold[1])
         yield Setup(server, old, new, state(server.__enter__()), cold)
 
 

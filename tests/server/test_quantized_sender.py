@@ -50,7 +50,7 @@ def test_a_bf16_model_is_served_quantized(tmp_path, family, form, tp_size):
 
 @slow
 def test_deltas_and_catching_up_are_in_the_quantized_form(tmp_path):
-    old, new = versions(tmp_path, "llama", "fp8-block")
+    old, new = versions(tmp_path, "qwen3", "fp8-block")
     stepped = new.bf16_tensors
     stepped[Q][::50, ::7] *= 0.5
     with Server(old) as first, Server(old) as second, Publisher([first.url, second.url], delta=True) as publisher:
