@@ -3,7 +3,8 @@
 import subprocess
 import sys
 
-NAMES = ["update", "routes", "sleep", "deltas", "bucket", "link", "fleet", "decide", "gather_memory", "scale", "cuda"]
+NAMES = ["update", "scale", "journal", "quantized", "twin", "adapter", "direct", "trillion", "routes", "sleep", "deltas"]
+NAMES += ["bucket", "link", "fleet", "decide", "gather_memory", "cuda"]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {', '.join(unknown)}. There are: {', '.join(NAMES)}.")

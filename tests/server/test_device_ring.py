@@ -10,7 +10,7 @@ from tests.gpu import host_runtime
 @pytest.mark.slow
 def test_ranks_that_cannot_map_the_trainers_gpu_take_the_update_through_the_host(tp2, b, monkeypatch, caplog):
     assert not tp2.status()["gpus"]
-    monkeypatch.setattr(Channels, "_may_share_a_gpu", lambda *_: True)
+    monkeypatch.setattr(Channels, "may_share_a_gpu", lambda *_: True)
     remote.warn_once.cache_clear()
     with host_runtime.installed(), tp2.publisher() as publisher:
         publisher.publish(b.tensors, b.label)

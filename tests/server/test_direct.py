@@ -62,7 +62,7 @@ def test_ranks_take_turns_to_merge_lora(two, tp2):
 @slow
 @pytest.mark.parametrize("flags", [[], ["--ep-size=2"]], ids=["tp", "ep"])
 def test_fused_experts(two, make_version, flags):
-    config = {"moe_intermediate_size": 48, "tie_word_embeddings": True}
+    config = {"moe_intermediate_size": 48}
     old, *new = (make_version(f"seed-{seed}", "qwen3_moe", seed, **config) for seed in range(3))
     with Server(old, "--tp-size=2", *flags) as server:
         for seed, wrapper in enumerate(["fsdp2", "state dict"], 1):
@@ -74,12 +74,12 @@ def test_fused_experts(two, make_version, flags):
 @slow
 @pytest.mark.parametrize("form", ["fp8-block", "fp8-tensor", "int4"])
 def test_each_rank_quantizes_what_it_sends(two, tmp_path, form):
-    old, new = (quantized.QuantizedVersion(tmp_path / f"v{seed}", "llama", seed, form) for seed in (0, 1))
+    old, new = (quantized.QuantizedVersion(tmp_path / f"v{seed}", "qwen3", seed, form) for seed in (0, 1))
     with Server(old, "--tp-size=2") as server, server.publisher() as publisher:
         publisher.publish(new.tensors)
         expected = server.output(8)
         publisher.publish(old.tensors)
         assert server.output(8) != expected
-        receipt = two.run(direct.publish, server.url, "fsdp2", "v1", "llama", 1, quantized.SIZES)[0]
+        receipt = two.run(direct.publish, server.url, "fsdp2", "v1", "qwen3", 1, quantized.SIZES)[0]
         assert server.output(8) == expected
         assert min(receipt.sent_by_rank) > 0.3 * receipt.bytes_sent
