@@ -3,7 +3,19 @@
 import subprocess
 import sys
 
-NAMES = ["update", "scale", "journal", "quantized", "twin", "adapter", "direct", "trillion", "routes", "sleep", "deltas"]
+NAMES = [
+    "update",
+    "scale",
+    "journal",
+    "quantized",
+    "twin",
+    "adapter",
+    "direct",
+    "trillion",
+    "routes",
+    "sleep",
+    "deltas",
+]
 NAMES += ["bucket", "link", "fleet", "decide", "gather_memory", "cuda"]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

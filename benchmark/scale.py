@@ -1,5 +1,6 @@
 """The comparison of `benchmark.update`, at ten times the bytes and at forty times the tensors."""
 
+import sys
 import tempfile
 
 import torch
@@ -40,11 +41,12 @@ def random_versions(folder, family):
 
 
 def main():
-    for family in MODELS:
+    for family in sys.argv[1:] or MODELS:
         with tempfile.TemporaryDirectory() as folder:
             # The tensor route would need memory for two more copies, or a handle for each of 10,000 tensors.
             ways = ["save and load", "broadcast"]
-            compare(folder, random_versions(folder, family), ROUNDS, "--max-total-tokens=4096", stock_ways=ways)
+            versions, memcpys = random_versions(folder, family), 4 if family == "qwen3_moe" else None
+            compare(folder, versions, ROUNDS, "--max-total-tokens=4096", stock_ways=ways, memcpys=memcpys)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def disturb(url, update, versions, rounds):
     return sorted(results)[rounds // 2]
 
 
-def compare(path, versions, rounds, *flags, stock_ways=None, timeline=None):
+def compare(path, versions, rounds, *flags, stock_ways=None, timeline=None, memcpys=None):
     size = rig.nbytes(versions[0])
     memcpy = rig.memcpy_seconds(size)  # Later there may be no room for two more copies.
     with (
@@ -59,7 +59,10 @@ def compare(path, versions, rounds, *flags, stock_ways=None, timeline=None):
         assert shm.verify(versions[rounds % 2]) == [] and rig.generate(ours.url, 4) == rig.generate(theirs.url, 4)
         for name, seconds in idle.items():
             show(name, ms(seconds))
-        _ratios(idle, stock_ways, broadcast_target=1.5)
+        _ratios(idle, stock_ways, 3, 1.5)
+        if memcpys:
+            share = idle["liveweights by shared memory"] / memcpy
+            judge(f"shared memory, in memcpys of {ms(memcpy)}", share, at_most=memcpys, form="{:.2f}")
 
         heading("The longest extra wait for a token (and the update's time), during generation")
         stock.is_generating = True
@@ -69,7 +72,7 @@ def compare(path, versions, rounds, *flags, stock_ways=None, timeline=None):
         }
         for name, result in busy.items():
             show(f"{name} ({ms(result.seconds)})", ms(result.extra_wait))
-        _ratios({name: max(result.extra_wait, 1e-4) for name, result in busy.items()}, stock_ways, broadcast_target=3)
+        _ratios({name: max(result.extra_wait, 1e-4) for name, result in busy.items()}, stock_ways, 4, 3)
         if timeline:
             best = min(stock_ways, key=busy.get)
             draw({name: busy[name] for name in (best, "liveweights by shared memory")}, timeline)
@@ -90,9 +93,9 @@ def compare(path, versions, rounds, *flags, stock_ways=None, timeline=None):
             decoding(theirs.url, ours.url)
 
 
-def _ratios(times, stock_ways, broadcast_target):
+def _ratios(times, stock_ways, target, broadcast_target):
     best = min(stock_ways, key=times.get)
-    judge(f"shared memory against {best}", times[best] / times["liveweights by shared memory"], at_least=3)
+    judge(f"shared memory against {best}", times[best] / times["liveweights by shared memory"], at_least=target)
     if "stock by broadcast" in times:
         ratio = times["stock by broadcast"] / times["liveweights by broadcast"]
         judge("broadcast against stock by broadcast", ratio, at_least=broadcast_target)
@@ -119,7 +122,7 @@ def draw(results, file):
 
 
 def main():
-    compare(*rig.smollm(), 7, timeline=rig.OUT / "timeline.png")
+    compare(*rig.smollm(), 7, timeline=rig.OUT / "timeline.png", memcpys=1.6)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from rich.progress import track
 from benchmark.rig import OUT, heading, show
 from benchmark.soak import referee
 from benchmark.soak.actions import Trainer
-from tests.server.harness import Server, Version
+from benchmark.soak.legs import LEGS
 
 SAMPLES = 100
 # How much more of each the last quarter of the run may hold than the second.
@@ -32,25 +32,12 @@ def sample(server):
     return memory / 1e6, descriptors, threads, len(os.listdir("/dev/shm"))
 
 
-def make_versions(folder):
-    """Two unrelated models, and of each a variant that a delta can reach."""
-    versions = [Version(folder / str(index), "llama", index // 2, dtype=torch.float32) for index in range(4)]
-    models = [version.model() for version in versions]
-    for version, model in list(zip(versions, models, strict=True))[1::2]:
-        for parameter in model.parameters():
-            parameter.data.view(-1)[::50] *= -1
-        model.save_pretrained(version.path)
-    return versions, models
-
-
-def run(folder, updates, random):
-    versions, models = make_versions(folder)
+def run(leg, folder, updates, random):
+    server, versions = leg.server, leg.versions
     done, samples = Counter(), []
-    with (
-        Server(versions[0], "--tp-size=2", "--dtype=float32") as server,
-        Trainer(server, folder / "store", random) as trainer,
-    ):
-        load = referee.Load(server, clients=3)
+    with server, Trainer(server, folder / "store", leg.adapters, random) as trainer:
+        trainer.adapter_swap(None)
+        load = referee.Load(server)
         # Each action runs once before chance takes over, so that a short run meets them all.
         first_updates, first_mishaps = list(trainer.updates), list(trainer.mishaps)
         try:
@@ -71,36 +58,43 @@ def run(folder, updates, random):
             raise
         finally:
             answers = load.stop()
-    return done + trainer.races, referee.judge(answers, models, trainer.outages), samples
+    return done + trainer.races, referee.judge(answers, leg.models, leg.tolerance, trainer.outages), samples
 
 
-def draw(steps, series):
+def draw(steps, series, file):
     figure, panels = plt.subplots(len(series), sharex=True, figsize=(8, 6), layout="constrained")
     for panel, (name, values) in zip(panels, series.items(), strict=True):
         panel.plot(steps, values)
         panel.set(ylabel=name, ylim=(min(values) - SLACK[name] - 1, max(values) + SLACK[name] + 1))
     panels[-1].set_xlabel("updates")
     OUT.mkdir(exist_ok=True)
-    figure.savefig(OUT / "soak.png", dpi=100)
+    figure.savefig(file, dpi=100)
 
 
-def main(updates: int = 1000, seed: int = 0):
-    torch.set_num_threads(1)
+def soak(make_leg, updates, seed):
+    """Returns what went wrong."""
+    heading(f"{updates} updates: {make_leg.__name__.replace('_', ' ')}")
     with tempfile.TemporaryDirectory() as folder:
-        done, verdicts, samples = run(Path(folder), updates, Random(seed))
+        done, verdicts, samples = run(make_leg(Path(folder)), Path(folder), updates, Random(seed))
     for title, counts in (("Done", done), ("Answers", verdicts)):
         heading(title)
         for name, count in counts.most_common():
             show(name, count)
     steps, *columns = zip(*samples, strict=True)
     series, quarter = dict(zip(SLACK, columns, strict=True)), len(steps) // 4
-    draw(steps, series)
-    heading(f"The server's medians in the second quarter and in the last, drawn in {OUT / 'soak.png'}")
+    draw(steps, series, file := OUT / f"soak-{make_leg.__name__}.png")
+    heading(f"The server's medians in the second quarter and in the last, drawn in {file}")
     faults = [f"{verdicts[verdict]} answers are {verdict}" for verdict in ("wrong", "lost") if verdicts[verdict]]
     for name, values in series.items():
         early, late = statistics.median(values[quarter : 2 * quarter]), statistics.median(values[-quarter:])
         show(name, f"{early:.0f}, {late:.0f}")
         faults += [f"{name} grew"] * (late > early + SLACK[name])
+    return faults
+
+
+def main(updates: int = 1000, seed: int = 0):
+    torch.set_num_threads(1)
+    faults = [fault for make_leg in LEGS for fault in soak(make_leg, updates // len(LEGS), seed)]
     sys.exit("; ".join(faults) or 0)
 
 

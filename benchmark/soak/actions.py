@@ -17,6 +17,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from benchmark.soak.referee import ADAPTER
 from liveweights import Publisher, Store, UpdateRefused
 from liveweights.transport import frames
 from tests.server.harness import NORM, Q
@@ -24,22 +25,23 @@ from tests.server.senders import BroadcastSender, IpcSender, TensorSender, bucke
 from tests.waiting import until
 
 RANKS = 2
+POLICIES = ["keep", "keep", "keep", "retract", "drain", "abort"]
 IN_OPEN = 0x20  # inotify's
 
 
 class Trainer(contextlib.ExitStack):
     """Owns every kind of client of the one server, on the soak's main thread. Senders that die are processes."""
 
-    def __init__(self, server, folder, random):
+    def __init__(self, server, folder, adapters, random):
         super().__init__()
-        self.server, self.random, self.folder = server, random, str(folder)
+        self.server, self.random, self.folder, self.adapters = server, random, str(folder), adapters
         self.outages = defaultdict(list)
         self.races = Counter()
         """How each mishap ended that can end in several ways."""
         self.store = Store(folder)
         self.publishers = [
             self.enter_context(Publisher(server.url, transport, delta))
-            for transport in ("shm", "broadcast")
+            for transport in ("shm", "broadcast", "direct")
             for delta in (False, True)
         ]
         self.publisher = self.publishers[0]
@@ -60,13 +62,14 @@ class Trainer(contextlib.ExitStack):
             [self.paused_rollback, self.end_with_abort, self.late_bucket, self.dead_holder], 2
         )
         self.mishaps |= dict.fromkeys([self.cut_short, self.wrong_rope_theta, self.two_way_folder], 2)
+        self.mishaps |= {self.adapter_swap: 12, self.adapter_rollback: 4, self.adapter_refusal: 3}
         self.mishaps[self.paused_kill] = 1  # It waits out the server's timeout.
 
     def choose(self, actions):
         return self.random.choices(list(actions), list(actions.values()))[0]
 
     def publish(self, version, label):
-        in_flight = self.random.choice(["keep", "keep", "keep", "retract", "drain", "abort"])
+        in_flight = self.random.choice(POLICIES)
         with self._outage(in_flight):
             self.random.choice(self.publishers).publish(version.tensors, label, in_flight=in_flight)
 
@@ -103,11 +106,28 @@ class Trainer(contextlib.ExitStack):
             self.choose({self.publish: 1, self.bucket: 1, self.session: 1, self.paused: 1})(version, label)
             self.publisher.wake()
 
+    def adapter_swap(self, other):
+        index, in_flight = self.random.randrange(len(self.adapters)), self.random.choice(POLICIES)
+        with self._outage(in_flight):
+            self.random.choice(self.publishers).publish(
+                self.adapters[index].path, f"adapter/{index}", in_flight=in_flight, adapter=ADAPTER
+            )
+        assert self.publisher.verify(self.adapters[index].path, adapter=ADAPTER) == []
+
+    def adapter_rollback(self, other):
+        before = self.publisher.status().adapters[ADAPTER]
+        self.adapter_swap(other)
+        assert self.publisher.rollback(adapter=ADAPTER).digest == before.digest
+
+    def adapter_refusal(self, other):
+        tensors, config = self.adapters[0].tensors, self.adapters[0].config
+        name = self.random.choice(list(tensors))
+        with pytest.raises(UpdateRefused, match=name):
+            self.publisher.publish(tensors | {name: _poisoned(tensors[name])}, adapter=ADAPTER, config=config)
+
     def refusal(self, other):
         tensors = other.tensors
-        tensors |= self.random.choice(
-            [{Q: tensors[Q][:7]}, {NORM: tensors[NORM] * torch.inf}, {"policy.x": tensors[Q]}]
-        )
+        tensors |= self.random.choice([{Q: tensors[Q][:7]}, {NORM: _poisoned(tensors[NORM])}, {"policy.x": tensors[Q]}])
         way = self.random.choice([*self.publishers, *self.senders])
         with contextlib.suppress(UpdateRefused):
             reply = way.publish(iter(tensors.items())) if isinstance(way, Publisher) else way.send(tensors)
@@ -176,7 +196,7 @@ class Trainer(contextlib.ExitStack):
 
     def two_way_folder(self, other):
         with self._copy(other) as folder:
-            torch.save(other.tensors | {Q: -other.tensors[Q]}, folder / "pytorch_model.bin")
+            torch.save(other.tensors | {NORM: -other.tensors[NORM]}, folder / "pytorch_model.bin")
             self._refuse_folder(folder, "pytorch_model.bin")
 
     def nap(self, other):
@@ -200,11 +220,11 @@ class Trainer(contextlib.ExitStack):
             succeeded(self.random.choice(self.bucket_senders).send(part, weight_version=label, flush_cache=False))
 
     def _up_to_a_refusal(self, version, label):
-        """Send buckets, of which the last has an infinity. Returns those that the server still lacks."""
+        """Send buckets, of which the last has a NaN. Returns those that the server still lacks."""
         parts, bad = buckets(version.tensors, 3), self.random.randint(1, 2)
         self._send(parts[:bad], label)
         *rest, (name, tensor) = parts[bad]
-        reply = self.random.choice(self.bucket_senders).send([*rest, (name, tensor * torch.inf)], flush_cache=False)
+        reply = self.random.choice(self.bucket_senders).send([*rest, (name, _poisoned(tensor))], flush_cache=False)
         _refused(reply, 400, name)
         return parts[bad:]
 
@@ -239,6 +259,10 @@ class Trainer(contextlib.ExitStack):
         self.outages[kind].append((started, time.monotonic()))
 
 
+def _poisoned(tensor):
+    return torch.full_like(tensor, torch.nan)
+
+
 def _refused(reply, status, cause):
     assert reply.status_code == status and cause in reply.text, f"{reply.status_code}: {reply.text}"
 
@@ -256,7 +280,11 @@ def _die_between_buckets(url, path, count, begins):
     if begins:
         succeeded(post(url, "/begin_weight_update"))
     for part in buckets(load_file(f"{path}/model.safetensors"), 3)[:count]:
-        succeeded(TensorSender(url, RANKS, by_value=True).send(part, weight_version="dropped", flush_cache=False))
+        succeeded(
+            TensorSender(url, RANKS, flattened=True, by_value=True).send(
+                part, weight_version="dropped", flush_cache=False
+            )
+        )
     os.kill(os.getpid(), signal.SIGKILL)
 
 

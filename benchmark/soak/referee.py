@@ -1,5 +1,6 @@
 """Generation load, and the check of every token against transformers' model of the version that it is labelled with."""
 
+import copy
 import functools
 import threading
 import time
@@ -9,14 +10,16 @@ import torch
 
 TOKENS = 6
 PROMPT = [1, 17, 42, 99, 250, 7, 133, 64]
-TOLERANCE = 2e-3
+ADAPTER = "policy"
 
 
 class Load:
-    def __init__(self, server, clients):
+    """Two clients ask the base, and one the adapter."""
+
+    def __init__(self, server):
         self._server, self._done = server, threading.Event()
         self._answers = []
-        self._clients = [server.pool.submit(self._ask) for _ in range(clients)]
+        self._clients = [server.pool.submit(self._ask, adapter) for adapter in (None, None, ADAPTER)]
 
     def stop(self):
         """Each answer, with the times of its request and its reply."""
@@ -25,35 +28,44 @@ class Load:
             client.result()
         return self._answers
 
-    def _ask(self):
+    def _ask(self, adapter):
         sampling = {"max_new_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
+        request = {"input_ids": PROMPT, "sampling_params": sampling, "return_logprob": True, "lora_path": adapter}
         while not self._done.is_set():
             asked = time.monotonic()
-            response = self._server.post("/generate", input_ids=PROMPT, sampling_params=sampling, return_logprob=True)
-            self._answers.append((asked, time.monotonic(), response.status_code, response.json()))
+            response = self._server.post("/generate", **request)
+            self._answers.append((asked, time.monotonic(), adapter, response.status_code, response.json()))
             time.sleep(0 if response.is_success else 0.02)
 
 
-def judge(answers, models, excuses):
+def judge(answers, models, tolerance, excuses):
     """Count the answers by verdict. A label ends in the index of its model. `excuses` are the times of each outage."""
 
-    @functools.cache
     @torch.no_grad()
-    def is_right(steps):
-        """A token follows either from the KV cache so far or, after a retraction, from its own version alone."""
-        ids, cache = list(PROMPT), None
-        for index, token, logprob in steps:
-            for past in [cache, None] if cache else [None]:
-                result = models[index](torch.tensor([ids[-1:] if past else ids]), past_key_values=past, use_cache=True)
-                logprobs = result.logits[0, -1].log_softmax(-1)
-                if max(abs(logprobs[token] - logprob), logprobs.max() - logprobs[token]) < TOLERANCE:
-                    break
-            else:
-                return False
-            ids, cache = [*ids, token], result.past_key_values
-        return True
+    def follows(steps, on_adapter, ids, cache):
+        """A token follows either from the KV cache so far or, after a retraction, from its own version alone.
 
-    def verdict(asked, answered, status_code, body):
+        An adapter's label does not say which base was under it, so any will do.
+        """
+        if not steps:
+            return True
+        index, token, logprob = steps[0]
+        for model in [
+            each for key, each in models.items() if key == ((key[0], index) if on_adapter else (index, None))
+        ]:
+            for past in [copy.deepcopy(cache), None] if cache else [None]:
+                result = model(torch.tensor([ids[-1:] if past else ids]), past_key_values=past, use_cache=True)
+                logprobs = result.logits[0, -1].log_softmax(-1)
+                fits = max(abs(logprobs[token] - logprob), logprobs.max() - logprobs[token]) < tolerance
+                if fits and follows(steps[1:], on_adapter, [*ids, token], result.past_key_values):
+                    return True
+        return False
+
+    @functools.cache
+    def is_right(steps, on_adapter):
+        return follows(steps, on_adapter, PROMPT, None)
+
+    def verdict(asked, answered, adapter, status_code, body):
         def is_during(outage):
             return any(start < answered and asked < end for start, end in excuses[outage])
 
@@ -69,7 +81,7 @@ def judge(answers, models, excuses):
         steps = (
             (int(label.split("/")[-1]), token, round(p, 4)) for label, (p, token, _) in zip(labels, said, strict=True)
         )
-        if not is_right(tuple(steps)):
+        if not is_right(tuple(steps), adapter is not None):
             return "wrong"
         if len(said) < TOKENS:
             return "aborted as asked" if is_during("abort") else "lost"

@@ -18,6 +18,7 @@ _PUBLISHER_METHODS: dict[str, Callable[..., Any]] = {
     "rollback_weights": Publisher.rollback,
     "remove_adapter": Publisher.remove_adapter,
     "weight_status": Publisher.status,
+    "weight_history": Publisher.history,
     "pull_weight_version": Publisher.pull,
     "sleep": Publisher.sleep,
     "wake": Publisher.wake,
