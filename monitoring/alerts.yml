@@ -41,8 +41,11 @@ groups:
         annotations:
           summary: "The servers of {{ $labels.job }} serve different weights. Call Publisher.level()."
 
+      # Not every server has it at one digest and scale. Adapters without a label are loaded server by server.
       - alert: MixedAdapterVersions
-        expr: count by (job, adapter) (count by (job, adapter, digest) (liveweights_adapter_info{digest!=""})) > 1
+        expr: >-
+          max by (job, adapter) (count by (job, adapter, digest, scale) (liveweights_adapter_info{version!=""}))
+          < on (job) group_left count by (job) (liveweights_serving)
         for: 5m
         labels:
           severity: critical

@@ -457,6 +457,7 @@ def test_start_up_adapters_embeddings_and_the_limit_on_loaded_ones(a, one, two, 
         assert set(server.status()["adapters"]) == {"first", "v2"}
         server.assert_adapter("v1", one, label="a")
         assert set(server.status()["adapters"]) == {"first", "v1"}
+        server.ok("/generate", input_ids=[PROMPT] * 2, lora_path=["v1", "v2"], sampling_params={"max_new_tokens": 1})
 
 
 def test_a_server_without_lora_says_how_to_start_one(tp1, one):

@@ -45,6 +45,9 @@ def test_every_metric_of_the_dashboard_and_the_alerts_exists(a, b, tmp_path):
         samples = dict(re.findall(r"^(liveweights_\S+) (\S+)$", server.http.get("/metrics/").text, re.MULTILINE))
         assert publisher.check(adapter.path, adapter="policy").ok
         assert publisher.mismatch(adapter.model, PROMPTS, adapter="policy").max < 0.01
+        adapter.model.add_adapter("other", adapter.model.peft_config["default"])
+        with pytest.raises(UpdateRefused, match="set_adapter"):
+            publisher.mismatch(adapter.model, PROMPTS, adapter="other")
         assert re.search(r"liveweights commit: the adapter 'policy'.*NOTHING CHANGED", server.process.log())
     assert all(used) and set().union(*used) <= {name.partition("{")[0] for name in samples}
     counts = [float(samples[f'liveweights_phase_seconds_count{{phase="{phase}"}}']) for phase in receipt.phases]

@@ -9,7 +9,7 @@ from liveweights import Publisher, UpdateRefused
 from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import Spec
 from liveweights.trainer import problems
-from tests import toy
+from tests import toy, toy_lora
 from tests.standin import StandIn
 
 W1 = toy.weights(1)
@@ -118,6 +118,21 @@ def test_the_state_of_servers_and_unreadable_models_are_problems_too(server, pub
     with Publisher([server.url, gone.url]) as both:
         report = both.check(W1)
     assert [(problem.kind, problem.name) for problem in report.problems] == [("unavailable", gone.url)]
+    with Publisher([server.url, gone.url], min_servers=1) as either:
+        lenient = either.check(W1)
+    assert lenient.ok and [problem.name for problem in lenient.left_out] == [gone.url] and gone.url in str(lenient)
+
+
+def test_only_an_adapter_of_the_served_rank_may_be_partial():
+    def half(r):
+        tensors = {name: each for name, each in toy_lora.weights(1, r).items() if ".layers.0." in name}
+        return publisher.check(tensors, partial=True, adapter="policy", config=toy_lora.config(r))
+
+    with StandIn(lora=True) as server, Publisher(server.url) as publisher:
+        assert not (half(4).ok or half(toy_lora.MAX_RANK + 1).ok)
+        assert publisher.history() == []
+        publisher.publish(toy_lora.weights(1), adapter="policy", config=toy_lora.config())
+        assert half(4).ok and not half(8).ok
 
 
 def test_it_names_the_transport_and_the_memory():

@@ -9,7 +9,7 @@ import torch
 from liveweights import Publisher, UpdateRefused
 from liveweights.protocol import MAX_EVENTS
 from liveweights.worker.transaction import Transaction
-from tests import toy
+from tests import toy, toy_lora
 from tests.standin import StandIn
 from tests.trainer.tools import stepped
 from tests.worker.world import digest_of_checkpoint
@@ -74,10 +74,26 @@ def test_a_stale_trainer_and_a_reused_label_are_marked(publisher):
         publisher.publish(weights, label)
     publisher.sleep()
     publisher.wake()
-    publisher.publish(W2, "4")
+    for label in ("4", "3", "3"):
+        publisher.publish(W2, label)
     marks = [(event.unchanged, event.label_reused) for event in publisher.history() if event.kind == "commit"]
     stale, reused, fine = (True, False), (False, True), (False, False)
-    assert marks == [stale, fine, stale, reused, fine, reused, stale]
+    assert marks == [stale, fine, stale, reused, fine, reused, stale, (True, True), stale]
+
+
+@pytest.mark.parametrize("server", [{"lora": True}], indirect=True)
+def test_an_adapters_scale_counts_as_part_of_its_weights(publisher):
+    for label, alpha in (("1", 8), ("2", 8), ("3", 16), ("3", 32)):
+        publisher.publish(toy_lora.weights(1, hidden=256), label, adapter="a", config=toy_lora.config(lora_alpha=alpha))
+    marks = [(event.unchanged, event.label_reused) for event in publisher.history()]
+    assert marks == [(False, False), (True, False), (False, False), (False, True)]
+
+
+def test_weights_that_come_back_after_a_lone_bucket_are_a_change(server, publisher):
+    publisher.publish(W1, "1")
+    server.send({toy.NORM: W2[toy.NORM]}).raise_for_status()
+    publisher.publish(W1, "2")
+    assert not publisher.history()[-1].unchanged
 
 
 @pytest.mark.parametrize("server", [{}, {"shadow": "journal"}], indirect=True, ids=["shadow", "journal"])

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from liveweights.control.metrics import Metrics
 from liveweights.control.transaction import ServerTransaction
@@ -11,6 +11,11 @@ from liveweights.errors import Kind
 from liveweights.protocol import MAX_EVENTS, MAX_REASON, Event, Receipt, State
 
 logger = logging.getLogger(__name__)
+
+
+class _Served(NamedTuple):
+    label: str | None
+    digest: str | None
 
 
 class History:
@@ -32,12 +37,17 @@ class History:
     def committed(self, transaction: ServerTransaction, receipt: Receipt, state: State) -> None:
         """`state` is the one after the commit."""
         self._first = self._first or transaction.before
-        served, digest, name = self._served(receipt, transaction.before), receipt.digest, receipt.adapter
+        label, digest, name = receipt.version, receipt.digest, receipt.adapter
+        *earlier, last = self._served(receipt, transaction.before)
         # No digest covers an adapter's scale.
         old = transaction.before.adapters.get(name) if name and transaction.before else None
-        is_rescaled = name is not None and (old is None or old.scale != state.adapters[name].scale)
-        unchanged = bool(served) and served[-1][1] == digest and not is_rescaled
-        labelled = {each for label, each in served if label == receipt.version}
+        is_rescaled = name is not None and old is not None and old.scale != state.adapters[name].scale
+        unchanged = digest is not None and last.digest == digest and not is_rescaled
+        if label is None or digest is None or (unchanged and label == last.label):
+            is_reused = False
+        else:
+            others = {each.label for each in (*earlier, last) if each.digest not in (None, digest)}
+            is_reused = label in others or (is_rescaled and label == last.label)
         self.metrics.committed(receipt)
         self.add(
             "commit",
@@ -46,7 +56,7 @@ class History:
             nbytes=receipt.bytes_sent,
             changed=0.0 if unchanged else receipt.changed,
             unchanged=unchanged,
-            label_reused=None not in (digest, receipt.version) and bool(labelled - {digest}) and not unchanged,
+            label_reused=is_reused,
         )
 
     def rolled_back(self, owner: str, receipt: Receipt) -> None:
@@ -68,18 +78,21 @@ class History:
     def knows(self, transaction: str) -> bool:
         return any(event.transaction == transaction for event in self.events)
 
-    def _served(self, receipt: Receipt, before: State | None) -> list[tuple[str | None, str]]:
-        """The labels and digests that this model is known to have had, the newest last.
+    def _served(self, receipt: Receipt, before: State | None) -> list[_Served]:
+        """What this model is known to have served. The last is what the commit has replaced."""
 
-        The events are needed for the last one too: after a sleep without its weights, a status has no digest.
-        """
-        model = receipt.role, receipt.adapter
-        earlier = [event for event in self.events if (event.role, event.adapter) == model]
-        first, last = (
-            state and (state.adapters.get(receipt.adapter) if receipt.adapter else state.models[receipt.role])
-            for state in (self._first, before)
-        )
-        return [(each.version, each.digest) for each in (first, *earlier, last) if each and each.digest]
+        def of(state: State | None) -> _Served:
+            model = state and (state.adapters.get(receipt.adapter) if receipt.adapter else state.models[receipt.role])
+            return _Served(model.version, model.digest) if model else _Served(None, None)
+
+        served = [of(self._first)] + [
+            _Served(event.version, event.digest)
+            for event in self.events
+            if event.kind in ("commit", "rollback") and (event.role, event.adapter) == (receipt.role, receipt.adapter)
+        ]
+        # After a sleep without its weights a status has no digest, and a stale trainer would go unnoticed.
+        has_slept = before is not None and before.weights == "unwritten" and not receipt.adapter
+        return served if has_slept else [*served, of(before)]
 
 
 def _fields_of(receipt: Receipt) -> dict[str, Any]:

@@ -58,10 +58,12 @@ class AdapterNames:
     async def load_folder(self, name: str, path: str, pinned: bool, client: str) -> None:
         async with self._lock:
             await self._load_folder(name, path, pinned, client)
+            await self._trim(but=[name])
 
     async def load_tensors(self, adapter: ops.AdapterUpdate, source: ops.TensorSource, client: str) -> None:
         async with self._lock:
             await self._load(adapter, source, _IN_MEMORY, client)
+            await self._trim(but=[adapter.name])
 
     async def unload(self, name: str) -> None:
         """Like stock's, it waits for the adapter's requests, but not for those that cannot go on."""
@@ -98,15 +100,14 @@ class AdapterNames:
         transaction = ServerTransaction(owner=client, framing=Framing.CALL, commit=commit, adapter=adapter)
         await self._coordinator.run(transaction, source, PublishOptions())
         self._loaded[name] = path, bool(adapter.pinned)
-        await self._trim(but=name)
 
-    async def _trim(self, but: str) -> None:
+    async def _trim(self, but: Collection[str]) -> None:
         """Keep to --max-loaded-loras, at the cost of stock's idle adapters. A published one's name never disappears."""
         for name, (_, pinned) in list(self._loaded.items()):
             if self._max_loaded is None or len(self.paths) <= self._max_loaded:
                 return
             async with self._coordinator.lock:
-                if name != but and name in self.paths and not pinned and not self._replicas.gate.running_on[name]:
+                if name in self.paths and not (name in but or pinned or self._replicas.gate.running_on[name]):
                     await self._remove(name, "drain")
 
     async def _reload(self, names: Collection[str]) -> bool:
@@ -125,6 +126,7 @@ class AdapterNames:
                         await asyncio.shield(self._load_folder(name, *self._loaded[name], "a request"))
                     except LiveWeightsError as error:
                         raise ValueError(f"Failed to implicitly load LoRA adapter {name}: {error}") from error
+                    await asyncio.shield(self._trim(but=names))
         return True
 
     async def _remove_when_unused(self, name: str) -> None:

@@ -119,10 +119,10 @@ class Collector:
         for role, model in status.models.items():
             versions.add_metric([role, model.version or "", model.digest or ""], 1)
         adapters = gauge(
-            "liveweights_adapter_info", "What each LoRA adapter serves.", labels=["adapter", "version", "digest"]
+            "liveweights_adapter_info", "What each adapter serves.", labels=["adapter", "version", "digest", "scale"]
         )
         for name, adapter in status.adapters.items():
-            adapters.add_metric([name, adapter.version or "", adapter.digest or ""], 1)
+            adapters.add_metric([name, adapter.version or "", adapter.digest or "", f"{adapter.scale:g}"], 1)
         released = gauge("liveweights_memory_released", "1 for a tag that is released.", labels=["tag"])
         for tag, state in status.memory.items():
             released.add_metric([tag], state == "released")

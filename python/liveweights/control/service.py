@@ -46,7 +46,8 @@ class Service:
         try:
             return await asyncio.shield(work)
         except LiveWeightsError as error:
-            self._refused(str(error), error.kind, adapter, request)
+            if not isinstance(request, OfRole):  # Those only read, for a dry run too.
+                self._refused(str(error), error.kind, adapter, request)
             state = await self.replicas.state()
             serving = f'Version "{state.models["target"].version}" is still being served.'
             if adapter is not None:

@@ -1,11 +1,13 @@
 """`Publisher.check`: what a publish would be refused for, and how it would travel and be staged."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from liveweights.core.config import differences
+from liveweights.core.manifest import Manifest
+from liveweights.core.peft import AdapterConfig
 from liveweights.core.tensors import Spec
 from liveweights.errors import Kind, LiveWeightsError, printable
 from liveweights.gather import TensorStream, in_checkpoint_layout
@@ -59,11 +61,12 @@ class Report:
     """Of the whole model or adapter, as it travels."""
     trainer_bytes: int = 0
     """The memory that sending takes on a trainer rank: buckets, the largest gathered tensor, and a copy for deltas."""
+    left_out: list[Problem] = field(default_factory=list)
+    """Servers that would not take the update, where `min_servers` lets it go on without them."""
 
     @classmethod
-    def of(cls, found: list[Problem], routes: Sequence[Route] = (), nbytes: int = 0, trainer: int = 0) -> "Report":
-        lines = problems.lines_of(found)
-        return cls(problems=found[:MAX_PROBLEMS], lines=lines, routes=[*routes], nbytes=nbytes, trainer_bytes=trainer)
+    def of(cls, found: list[Problem]) -> "Report":
+        return cls(problems=found[:MAX_PROBLEMS], lines=problems.lines_of(found))
 
     @property
     def ok(self) -> bool:
@@ -72,7 +75,8 @@ class Report:
     def __str__(self) -> str:
         sizes = f"A whole update is {_size(self.nbytes)}, and takes {_size(self.trainer_bytes)} on a trainer rank."
         verdict = "Names, shapes, dtypes and config fit." if self.ok else "A publish would be refused:"
-        return "\n".join([verdict, *self.lines, *map(str, self.routes), *[sizes] * bool(self.routes)])
+        left_out = (f"It would go on without: {line}" for line in problems.lines_of(self.left_out))
+        return "\n".join([verdict, *self.lines, *left_out, *map(str, self.routes), *[sizes] * bool(self.routes)])
 
 
 def run(
@@ -89,15 +93,27 @@ def run(
         manifest, targets = sender.manifest(lenient := replace(quorum, needed=1), lenient.statuses(), model)
     except LiveWeightsError as error:
         return Report.of(list(_of_servers(quorum, {}, options)) or [Problem(error.kind, "", str(error))])
-    found = list(_of_servers(quorum, targets, options))
-    if manifest.strict:
-        for name, (served, sent) in differences(manifest.config, stream.config, manifest.overrides).items():
-            found.append(Problem(Kind.CONFIG, name, f"expected {served!r:.80}, got {sent!r:.80}"))
+    unfit = list(_of_servers(quorum, targets, options))
+    configs = {
+        server.url: _of_config(sender.manifest_of(server, status, model), stream) for server, status in targets.items()
+    }
+    found = _of_config(manifest, stream)
+    unfit += (
+        Problem(Kind.CONFIG, url, f"{each.name}: {each.message}")
+        for url, own in configs.items()
+        for each in own
+        if each not in found
+    )
+    if len(quorum.servers) - len({problem.name for problem in unfit}) < quorum.needed:
+        found, unfit = unfit + found, []
+    partial = options.partial
+    if options.adapter and not all(_has_a_like_adapter(status, options) for status in targets.values()):
+        partial, prefixes = False, ()  # There is nothing to take the rest from.
     quantizers = Quantizers.of(manifest)
     specs = {name: Spec.of(tensor) for name, tensor in stream} if specs is None else specs
     specs, laid_out = in_checkpoint_layout(quantizers.plain, specs, stream)
     given, _ = laid_out.as_tied_on(quantizers.plain, specs or {})
-    found += problems.find(with_frozen(manifest, prefixes), given, partial=options.partial)
+    found += problems.find(with_frozen(manifest, prefixes), given, partial=partial)
 
     offer = None
     if stream.joint and not (found or options.adapter):
@@ -113,7 +129,7 @@ def run(
         if stream.joint and stream.joint.is_sharded:
             memory += max(spec.nbytes for spec in stream.joint.selection.specs.values())
     routes = [_route(server.url, ways[server], status, options, nbytes) for server, status in targets.items()]
-    return Report.of(found, routes, nbytes, memory)
+    return replace(Report.of(found), routes=routes, nbytes=nbytes, trainer_bytes=memory, left_out=unfit)
 
 
 def _as_a_stream(sender: Sender, quorum: Quorum, targets: Targets, device: str) -> tuple[dict[Server, str], int]:
@@ -133,6 +149,16 @@ def _of_servers(quorum: Quorum, targets: Targets, options: PublishOptions) -> It
             yield Problem(Kind.ASLEEP, server.url, "its weights are released. Call wake() first")
         if status.transaction and status.transaction.owner != options.owner:
             yield Problem(Kind.BUSY, server.url, f"a transaction is open, held by {status.transaction.owner}")
+
+
+def _of_config(manifest: Manifest, stream: TensorStream) -> list[Problem]:
+    fields = differences(manifest.config, stream.config, manifest.overrides) if manifest.strict else {}
+    return [Problem(Kind.CONFIG, name, f"expected {a!r:.80}, got {b!r:.80}") for name, (a, b) in fields.items()]
+
+
+def _has_a_like_adapter(status: Status, options: PublishOptions) -> bool:
+    served = status.adapters.get(str(options.adapter))
+    return served is not None and served.rank == AdapterConfig.parse(options.adapter_config or {}).r
 
 
 def _route(url: str, transport: str, status: Status, options: PublishOptions, nbytes: int) -> Route:

@@ -131,12 +131,14 @@ def measure(
     if not isinstance(model, torch.nn.Module):
         raise UpdateRefused(f"Expected a model that maps token ids to logits, got {type(model).__name__}.", Kind.TYPE)
     listed = _checked(prompts, scoring.new_tokens)
+    if scoring.adapter:
+        _require_active(model, scoring.adapter)
     try:
-        differing, config = verify(), ""
-    except UpdateRefused as refusal:
-        if refusal.kind != Kind.CONFIG:
+        differing, refusal = verify(), None
+    except UpdateRefused as error:
+        if error.kind not in (Kind.CONFIG, Kind.UNREADABLE):
             raise
-        differing, config = [], str(refusal)
+        differing, refusal = [], error
     call = JointCall(scoring.quorum.timeout, alone=not (ranks.initialized() and ModuleTensors(model).collective))
     scored, (dtype, is_quantized) = call.run_on_rank_0(lambda: (scoring.score(listed), scoring.served_format()))
     with _evaluating(model):
@@ -149,15 +151,21 @@ def measure(
     if not gaps:
         raise UpdateRefused("Nothing was scored: a prompt needs two tokens or more, or give `new_tokens`.")
     mean, worst = statistics.fmean(gap.size for gap in gaps), max(gaps, key=lambda gap: gap.size)
-    if config:
-        explanation = config
+    if refusal:
+        explanation = str(refusal)
     elif differing:
         explanation = f"The weights differ, in {some(differing, 3)}. Publish this model first."
     elif mean <= tolerance:
-        explanation = "The weights are equal, and the gap is small."
+        explanation = f"The {'adapters' if scoring.adapter else 'weights'} are equal, and the gap is small."
+    elif scoring.adapter:
+        explanation = (
+            "The adapters are equal and yet the gap is large. The bases were not compared, so call `verify` on the "
+            f"base first. If those are equal too, that points at {_suspects(model, dtype, is_quantized)}"
+        )
     else:
-        explanation = _suspects(model, dtype, is_quantized)
-    is_ok = not (config or differing) and mean <= tolerance
+        suspects = _suspects(model, dtype, is_quantized)
+        explanation = f"The weights are equal and yet the gap is large. That points at {suspects}"
+    is_ok = not (refusal or differing) and mean <= tolerance
     return Mismatch(
         mean=mean, max=worst.size, worst=worst, tokens=len(gaps), differing=differing, ok=is_ok, explanation=explanation
     )
@@ -176,6 +184,13 @@ def _checked(prompts: Sequence[Any], new_tokens: int) -> list[str | list[int]]:
     if not (0 < len(listed) <= MAX_PROMPTS and all(listed)):
         raise UpdateRefused(f"prompts: expected 1 to {MAX_PROMPTS} of them, and none empty. Got {len(listed)}.")
     return listed
+
+
+def _require_active(model: torch.nn.Module, adapter: str) -> None:
+    """`verify` takes the model's adapter of that name, and a forward pass takes the active one."""
+    layers: list[Any] = [module for module in model.modules() if adapter in getattr(module, "lora_alpha", ())]
+    if any(list(layer.active_adapters) != [adapter] or layer.disable_adapters for layer in layers):
+        raise UpdateRefused(f"The model does not run {adapter!r} alone. Call set_adapter() first.", Kind.ADAPTER)
 
 
 @contextlib.contextmanager
@@ -206,7 +221,6 @@ def _suspects(model: torch.nn.Module, served: torch.dtype, is_quantized: bool) -
     dtypes = f" (the trainer holds {dtype_name(own)}, and the server {dtype_name(served)})" if own != served else ""
     quantized = " The server is quantized, which opens a gap by itself." if is_quantized else ""
     return (
-        "The weights are equal and yet the gap is large. That points at the config (a field that only one side has, "
-        f"or that the server overrides), the dtype{dtypes}, or the kernels (attention, the KV cache's dtype, the "
-        f"routing of experts).{quantized}"
+        f"the config (a field that only one side has, or that the server overrides), the dtype{dtypes}, or the "
+        f"kernels (attention, the KV cache's dtype, the routing of experts).{quantized}"
     )

@@ -12,7 +12,7 @@ from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import Patch
 from liveweights.errors import Conflict, Kind, UpdateRefused, some
 from liveweights.gather import TensorStream
-from liveweights.protocol import ManifestInfo, OfRole, PublishOptions, Receipt, Role
+from liveweights.protocol import ManifestInfo, OfRole, PublishOptions, Receipt, Role, Status
 from liveweights.trainer import recovery
 from liveweights.trainer.adapters import Adapters, copied, manifest_key
 from liveweights.trainer.catchup import Goal, catch_up
@@ -69,6 +69,10 @@ class Sender:
         quorum.require()
         return manifest, {server: targets[server] for server in fingerprints if server not in quorum.failed}
 
+    def manifest_of(self, server: Server, status: Status, model: OfRole) -> Manifest:
+        """Of a server that `manifest` has returned. Its tensors are like the others', but its config may not be."""
+        return self._manifests[manifest_key(server, status, model)]
+
     def prepare(
         self,
         quorum: Quorum,
@@ -96,8 +100,7 @@ class Sender:
             options = replace(options, partial=True)
             warn_if_never_loaded({} if options.adapter else targets, options.role)
         for server, each in targets.items():
-            # Its tensors are like the others', but its config may not be.
-            if (own := self._manifests[manifest_key(server, each, model)]) is not manifest:
+            if (own := self.manifest_of(server, each, model)) is not manifest:
                 try:
                     own.check_config(stream.config)
                 except UpdateRefused as error:

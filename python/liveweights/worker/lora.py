@@ -106,7 +106,10 @@ class Adapters:
 
     def committed(self, transaction: "AdapterTransaction", label: str | None, digest: str | None) -> None:
         name, new = transaction.name, transaction.new
-        new.served.contents = Contents(version=transaction.before.version if label is None else label, digest=digest)
+        # Stock's load has no label, and is no successor of what an unload has left behind under its name.
+        if label is None and transaction.framing is not Framing.CALL:
+            label = transaction.before.version
+        new.served.contents = Contents(version=label, digest=digest)
         self._previous[name], self.current[name] = self.current.get(name), new
 
     def rollback(self, name: str) -> Contents:
@@ -116,6 +119,7 @@ class Adapters:
         if (version := self._previous[name]) is None:
             self.remove(name)
             return Contents(version=None)
+        self.pool.pins(name, version.pinned)  # Others may have been pinned since.
         self.serve(name, version)
         self.current[name] = version
         del self._previous[name]
