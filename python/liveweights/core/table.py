@@ -7,7 +7,9 @@ import functools
 import importlib
 import itertools
 import logging
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 DENSE, most_words = words.DENSE, words.most_words
+_MAX_THREADS, _ENTRIES_A_THREAD = 8, 1 << 16
 
 
 class Compared(NamedTuple):
@@ -83,9 +86,8 @@ def exchange(chunks: Sequence[torch.Tensor]) -> None:
     for device, some in itertools.groupby(chunks, lambda chunk: chunk.device):
         if device.type != "cpu":
             _triton().exchange(list(some))
-            continue
-        for chunk in some:
-            words.exchange(chunk.numpy().view(np.uint64))
+        else:
+            _exchange_on_host([chunk.numpy().view(np.uint64) for chunk in some])
 
 
 def warm_up(device: torch.device) -> None:
@@ -108,6 +110,20 @@ def runs_on(device: torch.device) -> bool:
         logger.warning("Tensors on %s are hashed on the host, since Triton does not run there: %r", device, error)
         return False
     return True
+
+
+def _exchange_on_host(chunks: list[Array]) -> None:
+    """Scattered words leave a core waiting for memory, and while generation is held the others have no work."""
+
+    def exchange_part(part: int) -> None:
+        for chunk in chunks:
+            words.exchange(chunk[len(chunk) * part // parts : len(chunk) * (part + 1) // parts])
+
+    parts = min(len(os.sched_getaffinity(0)), _MAX_THREADS, 1 + sum(map(len, chunks)) // _ENTRIES_A_THREAD)
+    with ThreadPoolExecutor(parts) as threads:
+        others = threads.map(exchange_part, range(1, parts))
+        exchange_part(0)
+        list(others)
 
 
 def _triton() -> Any:

@@ -75,12 +75,13 @@ class Packed:
 
     memory: torch.Tensor
     names: list[str]
-    specs: list[tuple[tuple[int, ...], torch.dtype]]
-    """Each equals a `Spec`, and is several times quicker to make."""
+    specs: list[Spec]
     starts: Array
     offsets: Array
     sizes: Array
     """Like `offsets`, in bytes."""
+    is_whole: Array
+    """Whether a piece is all of its tensor."""
 
     def __iter__(self) -> Iterator[Piece]:
         places = zip(self.starts.tolist(), self.offsets.tolist(), self.sizes.tolist(), strict=True)
@@ -92,7 +93,8 @@ class Packed:
 
     def where(self, mask: Array) -> "Packed":
         names, specs = (list(itertools.compress(column, mask.tolist())) for column in (self.names, self.specs))
-        return Packed(self.memory, names, specs, self.starts[mask], self.offsets[mask], self.sizes[mask])  # type: ignore[arg-type]
+        arrays = (column[mask] for column in (self.starts, self.offsets, self.sizes, self.is_whole))
+        return Packed(self.memory, names, specs, *arrays)  # type: ignore[arg-type]
 
 
 @dataclass(kw_only=True)

@@ -219,7 +219,7 @@ def plain_stream(weights: Mapping[str, torch.Tensor]) -> TensorStream | None:
     if "deepspeed" in sys.modules and any(map(shards.is_sharded, weights.values())):
         return None
     tied: dict[str, list[str]] = {}
-    if len(np.unique(resident.addresses)) < len(weights):
+    if not np.diff(np.sort(resident.addresses)).all():
         places = zip(resident.addresses.tolist(), resident.specs, strict=True)
         firsts = list(map(dict[Hashable, str]().setdefault, places, resident.names))
         for first, name in zip(firsts, resident.names, strict=True):

@@ -17,7 +17,7 @@ from liveweights.trainer.decision import RETRYABLE, Votes
 from liveweights.trainer.remote import Broadcast, Relays, uses_nccl, warn_once
 from liveweights.transport.device_ring import DeviceRing, DeviceSender
 from liveweights.transport.frames import Header, Item, Packer, device_of
-from liveweights.transport.ring import Ring, RingSender, host_id
+from liveweights.transport.ring import LARGE_SLOT_BYTES, SLOT_BYTES, Ring, RingSender, host_id
 
 Transport = Literal["auto", "shm", "broadcast", "direct", "nixl"]
 _THROUGH_THE_HOST = "Weights pass through host memory, and not by CUDA IPC"
@@ -122,15 +122,21 @@ class Channels:
         if "broadcast" in ways.values():
             return [self._broadcast.open(targets, votes)]
         here, away = ({s: targets[s] for s in targets if ways[s] == way} for way in ("shm", "relay"))
-        rings = [self._open_ring(here, votes)] if here or not away else []
+        rings = [self._open_ring(here, votes, slot_bytes(here, away))] if here or not away else []
         return [*rings, self._relays.open(away, votes)] if away else [*rings]
 
     @contextlib.contextmanager
-    def _open_ring(self, targets: Targets, votes: Votes) -> Iterator[RingSender]:
-        self._ring = self._ring or Ring()
-        with contextlib.closing(RingSender(self._ring, votes.quorum.patience)) as sender:
+    def _open_ring(self, targets: Targets, votes: Votes, size: int) -> Iterator[RingSender]:
+        with contextlib.closing(RingSender(self._ring_of(size), votes.quorum.patience)) as sender:
             sender.accept(votes.request(targets, RingSource(address=sender.address)))
             yield sender
+
+    def _ring_of(self, size: int) -> Ring:
+        if self._ring is None or self._ring.slot_bytes != size:
+            old, self._ring = self._ring, Ring(size)
+            if old:
+                old.close()
+        return self._ring
 
     def _ring_on(self, device: torch.device) -> DeviceRing | None:
         if not cuda.has_runtime(device):
@@ -145,13 +151,17 @@ class Channels:
 
     @contextlib.contextmanager
     def _open_device_ring(self, targets: Targets, votes: Votes, on_device: DeviceRing) -> Iterator[RingSender]:
-        self._ring = self._ring or Ring()
-        with contextlib.closing(DeviceSender(self._ring, on_device, votes.quorum.patience)) as sender:
+        with contextlib.closing(DeviceSender(self._ring_of(SLOT_BYTES), on_device, votes.quorum.patience)) as sender:
             sender.accept(votes.request(targets, DeviceRingSource(address=sender.address)))
             if not sender.on_device:
                 warn_once(f"{_THROUGH_THE_HOST}: a server's rank cannot read {on_device.device}. Its log says why.")
                 self._device_ring = None
             yield sender
+
+
+def slot_bytes(here: Targets, away: Targets) -> int:
+    """Of the ring for the servers on this node, while those that are away get the same frames."""
+    return SLOT_BYTES if away or any(status.revision < 3 for status in here.values()) else LARGE_SLOT_BYTES
 
 
 def _device_of_first(items: Iterable[Item]) -> tuple[torch.device | None, Iterator[Item]]:

@@ -14,6 +14,7 @@ from liveweights.gather import TensorStream, in_checkpoint_layout
 from liveweights.gather.quantize import Quantizers
 from liveweights.protocol import OfRole, PublishOptions, Status
 from liveweights.trainer import problems
+from liveweights.trainer.channels import slot_bytes
 from liveweights.trainer.client import Quorum, Server, Targets
 from liveweights.trainer.decision import staging_of
 from liveweights.trainer.direct import Offer
@@ -139,7 +140,7 @@ def _as_a_stream(sender: Sender, quorum: Quorum, targets: Targets, device: str) 
     ways: dict[Server, str] = {**sender.channels.ways(targets, len(quorum.servers))}
     if "broadcast" in ways.values():
         return ways, broadcast.SLOTS * broadcast.SLOT_BYTES[device]
-    return ways, ring.SLOTS * ring.SLOT_BYTES
+    return ways, ring.SLOTS * slot_bytes(targets, {s: targets[s] for s in targets if ways[s] == "relay"})
 
 
 def _of_servers(quorum: Quorum, targets: Targets, options: PublishOptions) -> Iterator[Problem]:

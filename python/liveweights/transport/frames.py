@@ -1,8 +1,10 @@
 """Packing a stream of tensors into frames of a fixed size, for the ring and for broadcasts. Nothing is pickled."""
 
+import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Annotated, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -17,7 +19,7 @@ from liveweights.errors import Kind, UpdateRefused
 
 MAX_ENTRIES = 1024
 MAX_HEADER_BYTES = 2 << 20
-_ALIGNMENT = 64
+_ALIGNMENT, _TOO_LARGE = 64, 1 << 62
 # A delta is small, but applying it takes as long as its tensor is large. A frame is sent once its deltas stand for this
 # many bytes, so that the receiver works while the sender encodes more.
 _PATCHED_BYTES = 16 << 20
@@ -69,10 +71,10 @@ class Sink(Protocol):
 
 
 class OutgoingMany(NamedTuple):
-    """Tensors, each to be sent as its one of `dtypes`."""
+    """Tensors, each to be sent as its one of `dtypes`, or else as it is."""
 
     tensors: Resident
-    dtypes: list[torch.dtype]
+    dtypes: list[torch.dtype] | None
 
 
 Item = Outgoing | OutgoingMany | Patch
@@ -90,9 +92,13 @@ def whole(tensors: NamedTensors, manifest: Manifest | None = None) -> Iterator[O
     def dtype_of(name: str, own: Spec | torch.Tensor) -> torch.dtype:
         return ((manifest and (manifest.specs.get(name) or manifest.spec(name))) or own).dtype
 
+    def many(part: Resident) -> OutgoingMany:
+        is_as_served = manifest is None or part.matches(manifest.specs)
+        return OutgoingMany(part, None if is_as_served else list(map(dtype_of, part.names, part.specs)))
+
     if not isinstance(tensors, Resident):
         return (Outgoing(name, tensor, dtype_of(name, tensor)) for name, tensor in tensors)
-    return (OutgoingMany(part, list(map(dtype_of, part.names, part.specs))) for part in tensors.in_parts(_ITEM_BYTES))
+    return map(many, tensors.in_parts(_ITEM_BYTES))
 
 
 class Packer:
@@ -114,10 +120,12 @@ class Packer:
         else:
             self._add(item.name, Spec(tuple(item.tensor.shape), item.dtype), item.tensor.contiguous(), item.dtype)
 
-    def _add_many(self, tensors: Resident, dtypes: list[torch.dtype]) -> None:
+    def _add_many(self, tensors: Resident, wanted: list[torch.dtype] | None) -> None:
         """The tensors that fit a slot whole are cast and copied by one call of a kernel."""
-        pairs = [(spec.dtype, dtype) for spec, dtype in zip(tensors.specs, dtypes, strict=True)]
-        casts = np.array([0 if pair[0] == pair[1] else 1 if pair == FUSED_CAST else -1 for pair in pairs])
+        own = _column(tensors.specs, "dtype")
+        dtypes, casts = wanted or own, np.zeros(len(own), np.int64)
+        if dtypes != own:
+            casts[:] = [0 if a == b else 1 if (a, b) == FUSED_CAST else -1 for a, b in zip(own, dtypes, strict=True)]
         sizes, labels = tensors.sizes >> np.abs(casts), {dtype: dtype_name(dtype) for dtype in set(dtypes)}
         padded, first = -(-sizes // _ALIGNMENT) * _ALIGNMENT, 0
         while first < len(dtypes):
@@ -126,15 +134,18 @@ class Packer:
             ends = header.nbytes + np.cumsum(padded[some])
             fits = (ends <= slot.numel()) & (casts[some] >= 0) & (slot.device == tensors.device)
             if not (count := int(np.logical_and.accumulate(fits).sum())):
-                self.add(Outgoing(tensors.names[first], tensors.tensors[first], dtypes[first]))
-                first += 1
+                if 2 * header.nbytes > slot.numel() >= padded[first]:
+                    self._flush()  # Both ends are quicker with whole tensors, so it opens the next frame.
+                else:
+                    self.add(Outgoing(tensors.names[first], tensors.tensors[first], dtypes[first]))
+                    first += 1
                 continue
             some, first = slice(first, first + count), first + count
             offsets, header.nbytes = ends[:count] - padded[some], int(ends[count - 1])
             rows = table.copies(slot.data_ptr() + offsets, tensors.addresses[some], sizes[some])
             rows[:, kernels.CAST] = casts[some]
             table.copy(rows, slot.device)
-            kinds, shapes = map(labels.get, dtypes[some]), (spec.shape for spec in tensors.specs[some])
+            kinds, shapes = map(labels.get, dtypes[some]), _column(tensors.specs[some], "shape")
             columns = tensors.names[some], kinds, shapes, offsets.tolist(), sizes[some].tolist(), [0] * count
             header.entries += map(FrameEntry, *columns)
             self._flush_if_full(slot)
@@ -197,7 +208,7 @@ def unpack(frames: Iterable[tuple[Header, torch.Tensor]]) -> Feed:
             feed.digest = header.digest
             if header.entries:
                 memory = slot[: min(header.nbytes, slot.numel()) // _ALIGNMENT * _ALIGNMENT]
-                has_deltas = any(entry.delta_bytes is not None for entry in header.entries)
+                has_deltas = set(_column(header.entries, "delta_bytes")) != {None}
                 packed = _packed(header.entries, memory)
                 yield _with_deltas(header.entries, packed, blob) if has_deltas else packed
 
@@ -205,23 +216,36 @@ def unpack(frames: Iterable[tuple[Header, torch.Tensor]]) -> Feed:
     return feed
 
 
+def _column(rows: Iterable[object], field: str) -> list[Any]:
+    return list(map(operator.attrgetter(field), rows))
+
+
 def _packed(entries: list[FrameEntry], memory: torch.Tensor) -> Packed:
-    dtypes = {name: parse_dtype(name) for name in {entry.dtype for entry in entries}}
-    filled = memory.numel()
-    for entry in entries:
-        size = dtypes[entry.dtype].itemsize if entry.delta_bytes is None else 1
-        if (entry.offset | entry.nbytes) % size or entry.offset + entry.nbytes > filled or entry.start >> 62:
-            raise UpdateRefused(f"{entry.name}: its place in the frame is not a valid one.", Kind.PAYLOAD)
-    columns = (np.fromiter(map(operator.attrgetter(name), entries), np.int64) for name in ("start", "offset", "nbytes"))
-    specs = [(entry.shape, dtypes[entry.dtype]) for entry in entries]
-    return Packed(memory, [entry.name for entry in entries], specs, *columns)
+    """A frame has many entries of few kinds, and Python looks only at the kinds."""
+    kinds = defaultdict[Any, int](itertools.count().__next__)
+    numbers = list(map(kinds.__getitem__, map(operator.attrgetter("shape", "dtype", "delta_bytes"), entries)))
+    specs = [Spec(shape, parse_dtype(dtype)) for shape, dtype, _ in kinds]
+    facts = [
+        (spec.dtype.itemsize if delta_bytes is None else 1, min(spec.nbytes, _TOO_LARGE))
+        for spec, (_, _, delta_bytes) in zip(specs, kinds, strict=True)
+    ]
+    units, whole_sizes = np.array(facts)[numbers].T
+    places = np.array([_column(entries, field) for field in ("start", "offset", "nbytes")], np.uint64)
+    starts, offsets, sizes = places.astype(np.int64)
+    is_wrong = (places >= _TOO_LARGE).any(axis=0) | ((offsets | sizes) % units != 0) | (offsets + sizes > len(memory))
+    if is_wrong.any():
+        raise UpdateRefused(
+            f"{entries[is_wrong.argmax()].name}: its place in the frame is not a valid one.", Kind.PAYLOAD
+        )
+    names, is_whole = _column(entries, "name"), (starts == 0) & (sizes == whole_sizes)
+    return Packed(memory, names, list(map(specs.__getitem__, numbers)), starts, offsets, sizes, is_whole)
 
 
 def _with_deltas(entries: list[FrameEntry], packed: Packed, blob: bytearray) -> Bucket:
     """`blob` holds the start of a delta that earlier frames have not finished."""
     bucket: Bucket = []
     pieces = iter(packed.where(np.array([entry.delta_bytes is None for entry in entries])))
-    for entry, spec in zip(entries, map(Spec._make, packed.specs), strict=True):
+    for entry, spec in zip(entries, packed.specs, strict=True):
         if entry.delta_bytes is None:
             bucket.append(next(pieces))
             continue

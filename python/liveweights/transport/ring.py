@@ -29,9 +29,11 @@ from liveweights.core.tensors import Feed
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.transport.frames import MAX_HEADER_BYTES, Header, decode_header, unpack
 
-# Smaller slots cost more wake-ups than their bytes are worth, and larger ones only take longer to map.
 SLOTS = 3
 SLOT_BYTES = 8 << 20
+"""What relays and older servers take."""
+LARGE_SLOT_BYTES = 16 << 20
+"""A frame costs each end about as much as copying 4 MB. Yet larger slots take longer to map and to fill at first."""
 _LENGTH = struct.Struct("<I")
 _POLL_SECONDS = 0.02
 
@@ -45,11 +47,11 @@ def host_id() -> str:
 class Ring:
     """Owns the shared memory in a sender or a relay, and is reused for every update."""
 
-    def __init__(self) -> None:
+    def __init__(self, slot_bytes: int = SLOT_BYTES) -> None:
         # In one step, as in `_accept_into`.
         (self._file,) = map(io.FileIO, map(os.memfd_create, ["liveweights"], [os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING]))
-        self.descriptor = self._file.fileno()
-        os.ftruncate(self.descriptor, SLOTS * SLOT_BYTES)
+        self.descriptor, self.slot_bytes = self._file.fileno(), slot_bytes
+        os.ftruncate(self.descriptor, SLOTS * slot_bytes)
         # Memory that shrinks under a reader would end it with SIGBUS.
         fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         self.slots = _map(self.descriptor)
@@ -218,8 +220,8 @@ def _gone() -> UpdateRefused:
 
 
 def _map(descriptor: int) -> tuple[torch.Tensor, ...]:
-    memory = mmap.mmap(descriptor, SLOTS * SLOT_BYTES, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
-    return tuple(torch.frombuffer(memory, dtype=torch.uint8).split(SLOT_BYTES))
+    memory = mmap.mmap(descriptor, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    return torch.frombuffer(memory, dtype=torch.uint8).view(SLOTS, -1).unbind()
 
 
 def _is_same_user(peer: socket.socket) -> bool:

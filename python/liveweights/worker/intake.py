@@ -31,18 +31,16 @@ class Intake:
     def sort_out(self, bucket: Packed, wanted: Set[str]) -> tuple[Packed, Bucket]:
         """Accept the `wanted` tensors that are whole and just as the manifest has them. The rest is for `accept`."""
         names, specs = bucket.names, self.manifest.specs
-        is_plain = bucket.starts == 0
-        is_plain &= [
-            specs.get(name) == spec and name in wanted and math.prod(spec[0]) * spec[1].itemsize == size
-            for name, spec, size in zip(names, bucket.specs, bucket.sizes.tolist(), strict=True)
-        ]
-        distinct = set(names)
+        is_plain, distinct = bucket.is_whole.copy(), set(names)
+        # Tensors are looked at one by one only in a bucket that is not all as expected.
+        if list(map(specs.get, names)) != bucket.specs or not wanted >= distinct:
+            is_plain &= [specs.get(n) == spec and n in wanted for n, spec in zip(names, bucket.specs, strict=True)]
         if len(distinct) < len(names):
             is_plain[:] = False
         elif special := distinct.intersection([*self._tied, *self._unfinished]):
             is_plain &= np.array([name not in special for name in names])
         self.nbytes += int(bucket.sizes[is_plain].sum())
-        return bucket.where(is_plain), list(bucket.where(~is_plain))
+        return (bucket, []) if is_plain.all() else (bucket.where(is_plain), list(bucket.where(~is_plain)))
 
     def accept(self, bucket: Bucket) -> Bucket:
         """Raises, or returns the bucket with fused tensors split, tied ones renamed and ignored ones left out."""

@@ -1,5 +1,7 @@
 """How much of the weights an update changes, from a sample. Comparing them all would cost another pass over memory."""
 
+import functools
+
 import numpy as np
 import torch
 
@@ -15,8 +17,7 @@ def changed_share(old: Array, new: Array, sizes: Array, device: torch.device) ->
     ends = np.cumsum(runs)
     if not (count := min(int(ends[-1]), _SAMPLES)):
         return 0.0
-    # At random, since an even stride could meet the same columns in every row.
-    picked = np.sort(np.random.default_rng(0).choice(ends[-1], count, replace=False))
+    picked = _picked(int(ends[-1]), count)
     storages = np.searchsorted(ends, picked, side="right")
     offsets = (picked - (ends - runs)[storages]) * _SAMPLE_BYTES
     samples = torch.empty(2, count * _SAMPLE_BYTES // 2, dtype=torch.int16, device=device)
@@ -24,3 +25,9 @@ def changed_share(old: Array, new: Array, sizes: Array, device: torch.device) ->
     sources = np.concatenate([old[storages] + offsets, new[storages] + offsets])
     table.copy(table.copies(targets, sources, np.full(2 * count, _SAMPLE_BYTES)), device)
     return int(torch.count_nonzero(samples[0] != samples[1])) / samples.shape[1]
+
+
+@functools.lru_cache(8)
+def _picked(runs: int, count: int) -> Array:
+    """At random, since an even stride could meet the same columns in every row."""
+    return np.sort(np.random.default_rng(0).choice(runs, count, replace=False))

@@ -115,7 +115,9 @@ class Transaction:
             self._share = self.finish()
 
     def _stage_bucket(self, bucket: Bucket | Packed) -> None:
-        accepted = self.intake.accept(self._stage_packed(bucket) if isinstance(bucket, Packed) else bucket)
+        if not (rest := self._stage_packed(bucket) if isinstance(bucket, Packed) else bucket):
+            return
+        accepted = self.intake.accept(rest)
         self.wrote(item.name for item in accepted)
         # In order: a delta may follow its tensor's whole values, when several versions come in one update.
         for kind, items in itertools.groupby(accepted, type):
@@ -126,8 +128,9 @@ class Transaction:
         if self.defers or self.writing is not Writing.SHADOW:
             return list(bucket)
         plain, others = self.intake.sort_out(bucket, self.staging.copies_only)
-        self.wrote(plain.names)
-        self.staging.write_packed(plain)
+        if plain:
+            self.wrote(plain.names)
+            self.staging.write_packed(plain)
         return others
 
     def stage_parameters(self, pairs: NamedTensors) -> None:
