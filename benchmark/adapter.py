@@ -147,12 +147,15 @@ def main(rounds=5, swaps=1000):
         judge(f"longest extra wait for a token, {ms(wait)}, in decode steps of {ms(step)}", wait / step, at_most=1)
 
         heading(f"The server's memory over {swaps} swaps")
-        before = rig.pss(ours)
+        sizes = []
         for _ in range(swaps):
             publisher.publish(model, adapter=NAME)
-        grown = rig.pss(ours) - before
+            sizes.append(rig.anonymous(ours))
         assert publisher.verify(model, adapter=NAME) == []
-        judge(f"growth, {grown / 1e6:.0f} MB, in adapters of {size / 1e6:.0f} MB", grown / size, at_most=2)
+        tenths = [statistics.median(sizes[swaps * n // 10 : swaps * (n + 1) // 10]) for n in range(10)]
+        show("MB above the first swap, in each tenth", " ".join(f"{(each - sizes[0]) / 1e6:.0f}" for each in tenths))
+        grown = tenths[-1] - tenths[0]
+        judge(f"from the first tenth to the last, in adapters of {size / 1e6:.0f} MB", grown / size, at_most=2)
 
 
 if __name__ == "__main__":

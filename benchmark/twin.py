@@ -15,6 +15,7 @@ from liveweights.adapters.process import ServerProcess
 
 # Freed tensors go back to the system at once, so that the peak is what is in use. A shadow would be counted too.
 ENVIRONMENT = rig.ONE_THREAD | {"LIVEWEIGHTS_SHADOW": "journal", "MALLOC_MMAP_THRESHOLD_": "65536"}
+DEPTHS = (4, 16)
 
 
 def measure(layers):
@@ -37,15 +38,17 @@ def measure(layers):
             extra = peak.value - before - receipt.journal.nbytes - receipt.journal.spilled_bytes
             label = f"extra memory at the peak beside the journal, {extra / 1e6:.0f} MB, in layers"
             judge(label, extra / layer, at_most=2, form="{:.2f}")
-            busy = disturb(server.url, publisher.publish, versions[::-1], 3)
-    show("from the trainer until served, on an idle server", ms(receipt.seconds))
-    show("commit pause", ms(receipt.pause_seconds))
-    show("longest extra wait for a token", ms(busy.extra_wait))
+            show("from the trainer until served, on an idle server", ms(receipt.seconds))
+            show("commit pause", ms(receipt.pause_seconds))
+            if layers == min(DEPTHS):  # A CPU dequantizes every weight at every step.
+                busy = disturb(server.url, publisher.publish, versions[::-1], 3)
+                step = busy.tokens[1] - busy.tokens[0]
+                show(f"longest extra wait for a token, with a decode step of {ms(step)}", ms(busy.extra_wait))
 
 
 def main():
     torch.set_num_threads(1)
-    for layers in (4, 16):
+    for layers in DEPTHS:
         measure(layers)
 
 

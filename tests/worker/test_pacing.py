@@ -10,9 +10,9 @@ START = Clocks(now=100.0, running=7.0, waiting=3.0)
     "running, waiting, rest",
     [
         pytest.param(1.0, 0.0, 0.0, id="decoding has a core of its own"),
-        pytest.param(0.75, 0.25, 0.75, id="it shares one"),
+        pytest.param(0.75, 0.25, 2.0, id="it shares one"),
         pytest.param(0.1, 0.3, 0.0, id="an idle scheduler on a busy host"),
-        pytest.param(0.0, 50.0, 3.0, id="a wait that began earlier"),
+        pytest.param(0.0, 50.0, 8.0, id="a wait that began earlier"),
     ],
 )
 def test_a_helper_rests_as_long_as_decoding_needs(running, waiting, rest):

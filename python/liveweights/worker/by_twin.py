@@ -21,8 +21,8 @@ from liveweights.worker.staging import BetweenSteps, ByPlan
 from liveweights.worker.twin import Group, Slot, Twin, Value
 from liveweights.worker.waiting import Waiting
 
-# What a loader gets between two forward steps, unless one group is larger: about 10 ms of copying on a CPU.
-BATCH_BYTES = 32 << 20
+# What a loader gets between two forward steps, unless one group is larger: about 5 ms of copying on a CPU.
+BATCH_BYTES = 16 << 20
 
 
 class _WithNumbers(Changes):
@@ -139,8 +139,10 @@ class ByTwin(ByPlan):
             self._queue(group)
 
     def _queue(self, group: Group) -> None:
+        if sum(each.nbytes for each in self._ready) + group.nbytes > BATCH_BYTES:
+            self.flush()
         self._ready[group] = self.waiting.take(group.names)
-        if sum(each.nbytes for each in self._ready) >= BATCH_BYTES:
+        if 2 * group.nbytes > BATCH_BYTES:  # It is not kept while the next one comes.
             self.flush()
 
     def _catch_up(self) -> None:

@@ -19,6 +19,8 @@ from sglang.srt.layers.quantization.compressed_tensors.schemes import compressed
 from torch.nn import functional
 
 _FP8_MAX = 448.0
+_ROWS = 256
+"""Quantized at a time, since the GPU's kernel needs no float32 copy of the whole weight."""
 _NO_ZERO_POINTS = "The CPU platform serves INT4 only with no zero points."
 _HOPPER = 90
 """compressed-tensors picks its schemes by the GPU's generation. These are the ones that it picks on an H100."""
@@ -42,8 +44,9 @@ def replace_kernels() -> None:
 
 def _fp8_quantize(weight: torch.Tensor, out: torch.Tensor, scale: torch.Tensor, is_static: bool) -> None:
     if not is_static:
-        scale.copy_(weight.abs().amax().float().clamp(min=1e-12) / _FP8_MAX)
-    out.copy_((weight.float() / scale).clamp(-_FP8_MAX, _FP8_MAX))
+        scale.copy_(torch.stack(weight.aminmax()).abs().amax().float().clamp(min=1e-12) / _FP8_MAX)
+    for rows, target in zip(weight.split(_ROWS), out.split(_ROWS), strict=True):
+        target.copy_((rows.float() / scale).clamp_(-_FP8_MAX, _FP8_MAX))
 
 
 def _fp8_linear(method: Any, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
