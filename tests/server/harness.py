@@ -132,12 +132,12 @@ class Server:
     def generate(self, tokens=4, prompt=PROMPT, **more):
         return self.ok("/generate", **_greedy(tokens, prompt), **more)
 
-    def stream(self, tokens, prompt=PROMPT):
+    def stream(self, tokens, prompt=PROMPT, **more):
         """Start a request, and wait for its first token. Returns a future of its last chunk, and its chunks so far."""
-        chunks = []
+        body, chunks = _greedy(tokens, prompt) | {"stream": True} | more, []
 
         def read():
-            with self.http.stream("POST", "/generate", json=_greedy(tokens, prompt) | {"stream": True}) as response:
+            with self.http.stream("POST", "/generate", json=body) as response:
                 for line in response.iter_lines():
                     if line.startswith("data: {"):
                         chunks.append(json.loads(line[5:]))

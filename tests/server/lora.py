@@ -9,8 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from tests.server.harness import PROMPT, Server, _greedy, logprobs
-from tests.waiting import until
+from tests.server.harness import PROMPT, Server, logprobs
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 LINEAR = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
@@ -82,21 +81,6 @@ class LoraServer(Server):
         response = self.try_swap(name, adapter.path, adapter.label, **options)
         assert response.status_code == 200, response.text
         return response.json()
-
-    def follow(self, name, tokens):
-        """Start a request on an adapter, and wait for its first token. Returns a future of its last chunk, and all."""
-        body, chunks = _greedy(tokens, PROMPT) | {"stream": True, "lora_path": name}, []
-
-        def read():
-            with self.http.stream("POST", "/generate", json=body) as response:
-                for line in response.iter_lines():
-                    if line.startswith("data: {"):
-                        chunks.append(json.loads(line[5:]))
-            return chunks[-1]
-
-        last = self.pool.submit(read)
-        until(lambda: chunks or last.done())
-        return last, chunks
 
     def assert_adapter(self, name, adapter, label=True, model=None):
         """On every replica: generation matches PEFT, and the tokens carry the label."""

@@ -22,12 +22,13 @@ from tests.server.lora import Adapter
 from tests.server.test_families import CASES, Weights
 
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
-# These need several ranks or a framework's own environment. They are only compiled here.
+# These need several ranks, a bucket or a framework's own environment. They are only compiled here.
 ELSEWHERE = {
     "from mbridge import": "tests/megatron",
     "publish(models,": "tests/megatron",
     "GRPOTrainer(": "tests/server/test_adapters_trl.py",
     "from verl.": "3rdparty/verl",
+    '"s3://': "tests/store/test_bucket.py",
 }
 SLOW = {"adapters", "fleets", "models", "nixl", "quantization", "ray"}
 
@@ -82,8 +83,6 @@ def test_the_python_runs(page, request, a, b, tmp_path, monkeypatch):
             "steps": 4,
             "optimizer": torch.optim.SGD(model.parameters()),
             "trainer": SimpleNamespace(add_callback=lambda callback: None),
-            "key": "key",
-            "secret": "secret",
         }
         exec("from liveweights import Publisher", given)
         for block in blocks(page, "python"):

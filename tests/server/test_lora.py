@@ -113,7 +113,7 @@ def test_an_adapter_is_created_replaced_rolled_back_and_removed(lora, one, two):
 
 def test_undoing_the_first_version_ends_its_requests_and_removes_it(lora, one):
     lora.swap("policy", one)
-    last, _ = lora.follow("policy", LONG)
+    last, _ = lora.stream(LONG, lora_path="policy")
     assert lora.ok("/rollback_weights", adapter="policy")["version"] is None
     assert finish(last.result(60)) == "abort"
     assert lora.status()["adapters"] == {}
@@ -138,8 +138,8 @@ def test_a_vote_serves_nothing_until_its_commit(lora, one, two):
 def test_in_flight_reaches_only_the_adapters_requests(lora, one, two, policy):
     lora.swap("policy", one)
     lora.swap("other", one)
-    others = [lora.follow(name, LONG) for name in (None, "other")]
-    last, chunks = lora.follow("policy", 60 if policy == "drain" else LONG)
+    others = [lora.stream(LONG, lora_path=name) for name in (None, "other")]
+    last, chunks = lora.stream(60 if policy == "drain" else LONG, lora_path="policy")
     lora.swap("policy", two, in_flight=policy)
     if policy in ("keep", "retract"):
         until(lambda: spans(chunks[-1])[-1] == "two" and chunks[-1]["meta_info"]["weight_versions"][-1]["end"])
@@ -390,7 +390,7 @@ def test_stocks_load_leaves_an_open_update_of_the_base_alone(lora, one, b, tmp_p
 def test_an_unload_under_a_pause_returns_and_loses_no_request(lora, one, two, mode):
     for name in ("same", "old"):
         load_tensors(lora, name, one.tensors, one.config).raise_for_status()
-    running = [lora.follow(name, LONG) for name in ("same", "old")]
+    running = [lora.stream(LONG, lora_path=name) for name in ("same", "old")]
     lora.ok("/pause_generation", mode=mode)
     for name in ("same", "old"):
         lora.ok("/unload_lora_adapter", lora_name=name)
@@ -409,7 +409,7 @@ def test_an_unload_under_a_pause_returns_and_loses_no_request(lora, one, two, mo
 @pytest.mark.parametrize("mode", ["in_place", pytest.param("retract", marks=slow), pytest.param("abort", marks=slow)])
 def test_under_a_pause_every_policy_answers(lora, one, two, mode):
     lora.swap("policy", one)
-    (last, _), (base, chunks) = lora.follow("policy", LONG), lora.follow(None, LONG)
+    (last, _), (base, chunks) = lora.stream(LONG, lora_path="policy"), lora.stream(LONG, lora_path=None)
     lora.ok("/pause_generation", mode=mode)
     assert lora.try_swap("policy", one.path, in_flight="drain").status_code == (200 if mode == "abort" else 409)
     for policy in ("keep", "retract"):
@@ -429,7 +429,7 @@ def test_under_a_pause_every_policy_answers(lora, one, two, mode):
 def test_under_a_pause_a_removal_aborts_or_is_refused(lora, one):
     lora.swap("policy", one)
     lora.swap("policy2", one)
-    (last, _), (other, chunks) = lora.follow("policy", LONG), lora.follow("policy2", LONG)
+    (last, _), (other, chunks) = lora.stream(LONG, lora_path="policy"), lora.stream(LONG, lora_path="policy2")
     lora.ok("/pause_generation", mode="in_place")
     assert lora.post("/remove_adapter", adapter="policy").status_code == 409
     lora.ok("/remove_adapter", adapter="policy", in_flight="abort")

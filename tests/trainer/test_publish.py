@@ -43,7 +43,8 @@ def test_a_lone_server_takes_two_calls(start, connect):
     publisher.publish(W1)
     publisher.servers[0].paths.clear()
     publisher.publish(W2)
-    assert publisher.servers[0].paths == ["/weight_status", "/publish_weights"]
+    waited_for = [path for path in publisher.servers[0].paths if path != "/note_weight_phases"]
+    assert waited_for == ["/weight_status", "/publish_weights"]
 
 
 def test_the_bytes_grow_with_the_nodes_and_not_with_the_servers(start, connect):

@@ -326,6 +326,10 @@ def test_metrics(server, accept, parse, b):
     assert any(name.startswith("sglang") for name in families)
 
 
+def answers_in_turn(server, adapter):
+    return [len(server.generate(3, lora_path=adapter)["output_ids"]) for _ in range(8)]
+
+
 @row("LoRA adapters")
 def test_an_adapter_is_swapped_or_refused_with_the_reason(release, a, b, tmp_path):
     one, two = (Adapter(tmp_path / label, a, seed) for seed, label in enumerate(("one", "two")))
@@ -339,10 +343,15 @@ def test_an_adapter_is_swapped_or_refused_with_the_reason(release, a, b, tmp_pat
             assert "cannot be swapped" in server.try_swap("policy", one.path).text
             return
         server.swap("policy", one)
-        (last, chunks), (base, _) = server.follow("policy", 2000), server.follow(None, 2000)
+        (last, chunks), (base, _) = server.stream(2000, lora_path="policy"), server.stream(2000, lora_path=None)
         server.swap("policy", two, in_flight="retract")
         until(lambda: spans(chunks[-1]) == ["one", "two"])
         server.assert_adapter("policy", two)
+        # Some of these swaps meet a prefill that has not yet joined the running batch.
+        short = [server.pool.submit(answers_in_turn, server, name) for name in ("policy", None)]
+        while not all(each.done() for each in short):
+            server.swap("policy", two, in_flight="retract")
+        assert [each.result() for each in short] == [[3] * 8] * 2
         assert None not in server.ok("/weight_digests", adapter="policy")["tensors"].values()
         server.ok("/remove_adapter", adapter="policy", in_flight="abort")
         assert last.result(60)["meta_info"]["finish_reason"]["type"] == "abort" and not base.done()

@@ -10,6 +10,7 @@ from sglang.srt.utils.weight_versions import WeightVersionEvent
 
 from liveweights.server.lora import adapter_id
 from liveweights.server.overlap import just_launched
+from liveweights.server.releases.lora import list_as_running, pop_result
 
 # The end of a span that has none yet. SGLang cuts each span at the request's length, and drops those after it.
 _OPEN = 1 << 62
@@ -95,10 +96,11 @@ class AdapterRequests:
         """Do now what the next step would begin with: take the last result, and let the last prefill join the rest."""
         scheduler = self._scheduler
         while getattr(scheduler, "result_queue", None):
-            scheduler.process_batch_result(*scheduler.result_queue.popleft())
+            scheduler.process_batch_result(*pop_result(scheduler))
         last, scheduler.last_batch, scheduler.cur_batch_for_debug = scheduler.last_batch, None, None
         if last is not None and last is not scheduler.running_batch and last.forward_mode.is_extend():
             last.filter_batch(keep_indices=_places(last, {scheduler.chunked_req, last.chunked_req}))
+            list_as_running(scheduler, last.reqs)
             if scheduler.running_batch.is_empty():
                 scheduler.running_batch = last
             elif not last.is_empty():

@@ -62,8 +62,11 @@ class Sender:
         quorum.require()
         manifest = self._manifests[str(commonest(fingerprints.values()))]
         for server, fingerprint in fingerprints.items():
-            if (specs := self._manifests[fingerprint].specs) is not manifest.specs and specs != manifest.specs:
-                odd = sorted({name for name, _ in specs.items() ^ manifest.specs.items()})
+            if (own := self._manifests[fingerprint]) is manifest:
+                continue
+            # A server without a twin cannot know which tensors its loader ignores, and lists them as optional.
+            unused = (own.optional & manifest.ignored) | (own.ignored & manifest.optional)
+            if odd := sorted({name for name, _ in own.specs.items() ^ manifest.specs.items()} - unused):
                 message = f"{server.url} serves another model or dtype than the rest. It differs in {some(odd, 3)}."
                 quorum.failed[server] = UpdateRefused(message, Kind.MODEL)
         quorum.require()

@@ -12,7 +12,7 @@ import torch
 
 from liveweights.core import kernels, table
 from liveweights.core.digest import FUSED_CAST
-from liveweights.core.manifest import Manifest
+from liveweights.core.manifest import MAX_AXES, Manifest
 from liveweights.core.resident import Resident
 from liveweights.core.tensors import Bucket, Feed, NamedTensors, Packed, Patch, Spec, dtype_name, parse_dtype
 from liveweights.errors import Kind, UpdateRefused
@@ -226,7 +226,7 @@ def _packed(entries: list[FrameEntry], memory: torch.Tensor) -> Packed:
     numbers = list(map(kinds.__getitem__, map(operator.attrgetter("shape", "dtype", "delta_bytes"), entries)))
     specs = [Spec(shape, parse_dtype(dtype)) for shape, dtype, _ in kinds]
     facts = [
-        (spec.dtype.itemsize if delta_bytes is None else 1, min(spec.nbytes, _TOO_LARGE))
+        (spec.dtype.itemsize if delta_bytes is None else 1, _whole_size(spec))
         for spec, (_, _, delta_bytes) in zip(specs, kinds, strict=True)
     ]
     units, whole_sizes = np.array(facts)[numbers].T
@@ -239,6 +239,11 @@ def _packed(entries: list[FrameEntry], memory: torch.Tensor) -> Packed:
         )
     names, is_whole = _column(entries, "name"), (starts == 0) & (sizes == whole_sizes)
     return Packed(memory, names, list(map(specs.__getitem__, numbers)), starts, offsets, sizes, is_whole)
+
+
+def _whole_size(spec: Spec) -> int:
+    """The manifest has not checked the shape yet, and the product of very many axes takes minutes."""
+    return min(spec.nbytes, _TOO_LARGE) if len(spec.shape) <= MAX_AXES else _TOO_LARGE
 
 
 def _with_deltas(entries: list[FrameEntry], packed: Packed, blob: bytearray) -> Bucket:
