@@ -32,7 +32,13 @@ def interpreting():
 
     scan, compare = alone(device.scan), alone(device.compare, table.Compared._make)
     exchange, swap = alone(device.exchange), alone(device.swap)
-    return mock.patch.multiple(table, scan=scan, copy=scan, compare=compare, exchange=exchange, swap=swap)
+    compiled_copy = table.copy
+
+    def copy(rows, place):
+        """The sample behind a commit's `changed` has 2,048 rows, which would take the interpreter a minute."""
+        return (scan if len(rows) < 1000 else compiled_copy)(rows, place)
+
+    return mock.patch.multiple(table, scan=scan, copy=copy, compare=compare, exchange=exchange, swap=swap)
 
 
 def sharing(device):

@@ -84,6 +84,9 @@ def test_a_tensor_with_no_checkpoint_name_keeps_megatrons(ranks):
         ({"vocab_size": 400}, {}, "shape", "a vocabulary of 400"),
         ({"vocab_size": None}, {}, "config", "vocab_size"),
         ({"model_type": "llama"}, {"rotary_interleaved": True}, "config", "rotary_interleaved=True"),
+        ({"model_type": "llama"}, {"layernorm_epsilon": 0.1}, "config", "rms_norm_eps=0.1"),
+        ({"hidden_act": "gelu"}, {}, "config", "hidden_act=silu"),
+        ({"rope_parameters": {"rope_theta": 123.0, "rope_type": "llama3"}}, {}, "config", "the config has 123.0"),
     ],
 )
 def test_a_model_that_is_not_the_configs_is_refused(ranks, claimed, settings, kind, words):

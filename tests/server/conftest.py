@@ -1,11 +1,19 @@
 """Servers that the tests share. Each starts when it is first asked for, and serves `a` at the start of a test."""
 
-import contextlib
 import os
 
 import pytest
 
-from tests.server.harness import CUSTOM_LOADER, DRAFT_CONFIG, MSGPACK, OVERLAP, Server, Version, standalone_draft
+from tests.server.harness import (
+    CUSTOM_LOADER,
+    DRAFT_CONFIG,
+    MSGPACK,
+    OVERLAP,
+    Server,
+    Version,
+    on_demand,
+    standalone_draft,
+)
 from tests.store.conftest import s3_options  # noqa: F401
 
 _LOADER = f"--custom-weight-loader={CUSTOM_LOADER}"
@@ -49,15 +57,7 @@ def shared(request, a):
         "guarded": lambda: Server(a, key="secret", env=OVERLAP | {"LIVEWEIGHTS_COMMIT": "copy"}),
         "drafted": lambda: Server(a, *standalone_draft(request.getfixturevalue("draft_a").path)),
     }
-    running = {}
-    with contextlib.ExitStack() as stack:
-
-        def get(name):
-            # A test that ends a server fails by itself, and does not take the later ones with it.
-            if name not in running or not running[name].process.alive:
-                running[name] = stack.enter_context(recipes[name]())
-            return running[name]
-
+    with on_demand(recipes) as get:
         yield get
 
 

@@ -22,6 +22,7 @@ from tests.waiting import until
 # Environments. They combine: `env=STOCK | OVERLAP`.
 STOCK = {"SGLANG_PLUGINS": "liveweights_cpu"}  # SGLang's own weight updates: the platform without the plugin
 OVERLAP = {"LIVEWEIGHTS_CPU_OVERLAP": "1"}  # the scheduler loop that GPUs use
+JOURNAL = {"LIVEWEIGHTS_SHADOW": "journal", "LIVEWEIGHTS_COMMIT": "copy"}  # how GPUs stage and commit
 MSGPACK = {"SGLANG_USE_PICKLE_IPC": "0"}
 
 # For `make_checkpoint(folder, "llama", seed, **DRAFT_CONFIG)`: the target's vocabulary, in another shape.
@@ -198,3 +199,18 @@ def logprobs(answer):
 def _greedy(tokens, prompt):
     sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
     return {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+
+
+@contextlib.contextmanager
+def on_demand(recipes):
+    """Gives a function that returns the server of a recipe, started at its first use."""
+    running = {}
+    with contextlib.ExitStack() as stack:
+
+        def get(name):
+            # A test that ends a server fails by itself, and does not take the later ones with it.
+            if name not in running or not running[name].process.alive:
+                running[name] = stack.enter_context(recipes[name]())
+            return running[name]
+
+        yield get

@@ -1,11 +1,18 @@
 """Shard to shard, from wrapped transformers models to real servers."""
 
+import os
+import signal
+
+import psutil
 import pytest
 
+from liveweights import LiveWeightsError
 from tests import quantized
 from tests.gather.ranks import Ranks
 from tests.server import direct
 from tests.server.harness import Server
+from tests.trainer import direct as faults
+from tests.waiting import until
 
 slow = pytest.mark.slow
 
@@ -83,3 +90,20 @@ def test_each_rank_quantizes_what_it_sends(two, tmp_path, form):
         receipt = two.run(direct.publish, server.url, "fsdp2", "v1", "qwen3", 1, quantized.SIZES)[0]
         assert server.output(8) == expected
         assert min(receipt.sent_by_rank) > 0.3 * receipt.bytes_sent
+
+
+@slow
+def test_one_tp_rank_freezes_while_shards_are_sent(two, a, b):
+    with Server(a, "--tp-size=2") as server:
+        # Of the server's children, only the schedulers have TCP connections.
+        _, pid = (pid for pid in server.process.pids()[1:] if psutil.Process(pid).net_connections("tcp"))
+        two.run(faults.connect, [server.url], {"timeout": 8})
+        try:
+            errors = two.run(faults.publish_with_fault, b.tensors, "begun", 0, pid, signal.SIGSTOP, seconds=60)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert all(isinstance(error, LiveWeightsError) for error in errors), errors
+        until(lambda: server.status()["transaction"] is None)
+        server.assert_serves(a)
+        two.run(faults.publish, b.tensors, "b")
+        server.assert_serves(b)

@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 
 from liveweights import UpdateRefused
 from tests import families
-from tests.server.harness import PROMPT, ROOT, STOCK, Server, logprobs
+from tests.server.harness import JOURNAL, PROMPT, ROOT, STOCK, Server, logprobs
 from tests.server.senders import transaction
 from tests.server.stock import accepted, refused
 
@@ -260,7 +260,7 @@ def test_family(name, tmp_path):
 @pytest.mark.slow
 def test_an_mtp_layer_comes_with_its_checkpoint_and_stays_when_a_trainer_lacks_it(tmp_path):
     old, new = (Weights(MTP, seed, tmp_path, families.mtp_layer(GLM, seed)) for seed in (0, 1))
-    with started(new.serve(*DRAFTING, env=STOCK), old.serve(*DRAFTING)) as (stock, server, publisher):
+    with started(new.serve(*DRAFTING, env=STOCK), old.serve(*DRAFTING, env=JOURNAL)) as (stock, server, publisher):
         cold, output = memory(stock), server.pool.submit(stock.output, 3)
         own = only_in_the_draft(server)
         for weights in new.forms.values():

@@ -1,7 +1,6 @@
 """Swapping LoRA adapters on real servers, against PEFT's own log-probabilities."""
 
 import base64
-import contextlib
 import hashlib
 import os
 import pickle
@@ -12,7 +11,7 @@ import pytest
 import torch
 
 from liveweights.core.digest import tensor_digest, total
-from tests.server.harness import MSGPACK, NORM, OVERLAP, PROMPT, logprobs
+from tests.server.harness import MSGPACK, NORM, OVERLAP, PROMPT, logprobs, on_demand
 from tests.server.lora import ATTENTION, LINEAR, TOLERANCE, Adapter, LoraServer, error, spans
 from tests.waiting import until
 
@@ -49,14 +48,7 @@ def lora_servers(a):
         "tp2": lambda: LoraServer(a, "--max-loras-per-batch=3", "--tp-size=2", env=MSGPACK),
         "dp2": lambda: LoraServer(a, "--max-loras-per-batch=3", "--dp-size=2"),
     }
-    running = {}
-    with contextlib.ExitStack() as stack:
-
-        def get(name):
-            if name not in running or not running[name].process.alive:
-                running[name] = stack.enter_context(recipes[name]())
-            return running[name]
-
+    with on_demand(recipes) as get:
         yield get
 
 

@@ -8,18 +8,19 @@ import torch
 
 from liveweights import Store, UpdateRefused
 from tests.quantized import QuantizedVersion
-from tests.server.harness import STOCK, Q, Server
+from tests.server.harness import JOURNAL, STOCK, Q, Server
 from tests.server.senders import buckets, transaction
 from tests.server.stock import ENDLESS, accepted, checksum, connect, refused
 from tests.worker.world import digest_of_checkpoint
 
 SETUPS = [
-    ("online", "qwen3", 1),
+    ("online", "qwen3", 1, "journal"),
+    pytest.param(("online", "qwen3", 1), marks=pytest.mark.slow),
     ("fp8-block", "qwen3_moe", 2),
     pytest.param(("online", "qwen3_moe", 2), marks=pytest.mark.slow),
     pytest.param(("fp8-channel", "qwen3_moe", 1), marks=pytest.mark.slow),
     pytest.param(("fp8-static", "llama", 1), marks=pytest.mark.slow),
-    pytest.param(("int4", "qwen3_moe", 2), marks=pytest.mark.slow),
+    pytest.param(("int4", "qwen3_moe", 2, "journal"), marks=pytest.mark.slow),
 ]
 
 
@@ -37,12 +38,13 @@ def state(server):
 
 @pytest.fixture(scope="module", params=SETUPS, ids=lambda setup: "-".join(map(str, setup)))
 def running(request, tmp_path_factory):
-    form, family, tp_size = request.param
+    form, family, tp_size, *journal = request.param
+    env = JOURNAL if journal else {}
     folder = tmp_path_factory.mktemp(form)
     old, new = (QuantizedVersion(folder / label, family, seed, form) for seed, label in enumerate(["old", "new"]))
     flags = *old.flags, f"--tp-size={tp_size}"
     with contextlib.ExitStack() as stack:
-        server = stack.push(Server(old, *flags, "--enable-memory-saver"))
+        server = stack.push(Server(old, *flags, "--enable-memory-saver", env=env))
         with Server(new, *flags, env=STOCK) as stock:
             cold = state(stock)
         yield Setup(server, old, new, state(server.__enter__()), cold)
@@ -146,6 +148,34 @@ def test_a_refused_or_aborted_update_leaves_no_trace(setup):
     assert state(server) == before
     server.ok("/abort_weight_update")
     assert state(server) == before
+
+
+def test_a_sparse_step_can_be_undone_after_a_refusal(setup):
+    server, old, new, _, cold = setup
+    stepped, poisoned = new.tensors, old.tensors
+    for name, tensor in stepped.items():
+        if tensor.dim() == 2 and "scale" not in name:
+            tensor.view(torch.uint8)[::50, 0] = 0
+    poisoned["model.norm.weight"][-1] = torch.nan
+    with server.publisher() as publisher:
+        publisher.publish(new.tensors)
+        publisher.publish(stepped)
+        assert state(server) != cold
+        with pytest.raises(UpdateRefused, match=r"model\.norm\.weight"):
+            publisher.publish(iter(poisoned.items()))
+        assert publisher.verify(stepped) == []
+        publisher.rollback()
+    assert state(server) == cold
+
+
+def test_buckets_with_no_transaction_may_each_come_twice(setup):
+    server, old, new, before, cold = setup
+    sender = connect(server, "flat-tensor")
+    for version, expected in ((new, cold), (old, before)):
+        for bucket in buckets(version.tensors, 7):
+            accepted(sender.send(bucket))
+            accepted(sender.send(bucket))
+        assert state(server) == expected
 
 
 def test_a_weight_without_its_scale_is_refused_by_name(setup):

@@ -77,6 +77,13 @@ def publish_boxes(weights, fault):
     return attempt(boxes.Shards(shards), "boxes")
 
 
+def publish_swapped(weights):
+    """Each rank has all of each tensor, and rank 1 has mixed up Q and O."""
+    other = toy.Q.replace("q_proj", "o_proj")
+    held = weights | ({toy.Q: weights[other], other: weights[toy.Q]} if dist.get_rank() else {})
+    return attempt(boxes.Shards([boxes.Shard(name, t.shape, (0,) * t.dim(), t) for name, t in held.items()]), "never")
+
+
 def publish_with_fault(weights, phase, rank, pid, number):
     """At this phase, `rank` sends a signal to `pid`. A process that was stopped goes on when its owner says so."""
     owner, name = PHASES[phase]

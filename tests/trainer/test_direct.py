@@ -149,9 +149,9 @@ def test_a_wrong_piece_is_refused_by_name(two, start):
     spoilt[toy.Q][-1, -1] = torch.nan
     cases = [(direct.publish_boxes, weights, fault) for fault in ("missing", "twice", "overlapping", "outside")]
     cases += [(direct.publish_tampered, weights, fault) for fault in ("missing", "twice", "misplaced")]
-    for case in [*cases, (direct.publish, spoilt, "never")]:
+    for case in [*cases, (direct.publish_swapped, weights), (direct.publish, spoilt, "never")]:
         for error in two.run(*case):
-            assert isinstance(error, LiveWeightsError) and toy.Q in str(error), (case[2], error)
+            assert isinstance(error, LiveWeightsError) and toy.Q in str(error), (case[0], case[2:], error)
         assert_serves(server, toy.weights(0), "default", tp=2)
     succeeded(two.run(direct.publish_boxes, weights, None))
     assert_serves(server, weights, "boxes", tp=2)

@@ -7,7 +7,7 @@ from liveweights import ops
 from liveweights.core import delta, digest
 from liveweights.core.digest import Region
 from liveweights.core.tensors import Feed, Packed, Patch, Piece, Spec
-from liveweights.errors import UpdateRefused
+from liveweights.errors import Conflict, UpdateRefused
 from liveweights.transport.frames import Outgoing, Packer, unpack
 from liveweights.worker.parts import Box
 from liveweights.worker.plan import Span
@@ -155,14 +155,15 @@ def test_frames_of_whole_tensors_are_staged_without_a_tensor_each(monkeypatch):
 
 
 @ways
-def test_a_span_can_be_put_again_at_any_alignment(options):
+@pytest.mark.parametrize("odd", [(31, 34), (30, 33)])
+def test_a_span_can_be_put_again_at_any_alignment(options, odd):
     world = World(hidden=HIDDEN, **options)
     rotary = world.models[0].root.rotary
     storage, expected = rotary.untyped_storage(), rotary.clone().view(torch.uint8)
     before = expected.clone()
 
     def put(transaction):
-        for value, (start, stop) in enumerate([(0, 40), (20, 60), (100, 104), (31, 34), (102, 110)], 200):
+        for value, (start, stop) in enumerate([(0, 40), (20, 60), (100, 104), odd, (102, 110)], 200):
             expected[start:stop] = value
             transaction.staging.put(Span(storage, start, stop), expected[start:stop].clone())
             assert torch.equal(transaction.staging.changes.read(Span(storage, 3, 201)), expected[3:201])
@@ -209,3 +210,25 @@ def test_the_fused_cast_rounds_as_torch_does():
     for bad in (float("nan"), torch.finfo(torch.float32).max):
         values[77] = bad
         assert not digest.scan([job])[0].finite
+
+
+def test_an_aborted_dense_update_gives_its_memory_back():
+    world = World(hidden=HIDDEN, **WAYS["journal"])
+    world.update(step(A, 1))
+    world.begin()
+    world.stage(toy.weights(2, HIDDEN))
+    assert world.ranks[0].shadow._spares
+    world.abort()
+    assert not world.ranks[0].shadow._spares
+    world.rollback()
+    assert world.serves(A)
+
+
+def test_the_weights_cannot_be_reset_under_a_staged_journal():
+    world, new = World(hidden=HIDDEN, **WAYS["journal"]), step(A, 1)
+    world.begin()
+    world.stage(new)
+    with pytest.raises(Conflict, match="before a reset"):
+        world.call(ops.Check("reset_tensors", False, None, "all", None))
+    world.commit()
+    assert world.serves(new)

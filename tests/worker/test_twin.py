@@ -1,5 +1,8 @@
 """A bf16 model whose post-processing repacks its weights, as kernels for AMX and Blackwell need. None can be undone."""
 
+import itertools
+from random import Random
+
 import pytest
 import torch
 from torch import nn
@@ -90,3 +93,17 @@ def test_after_a_sleep_it_is_written_in_place(make):
     world.resume()
     assert world.update(toy.weights(1)).staging == "in_place"
     assert world.serves(toy.weights(1)) and world.read() == digest_of_checkpoint(toy.weights(1))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_unframed_buckets_that_are_sent_twice_leave_no_tensor_for_the_next_version(seed):
+    random, world, weights = Random(seed), World(make=repacking(REPACKINGS["transpose"])), toy.weights(0)
+    names = list(weights)
+    for version in range(1, 9):
+        # Some tensors stay as they are, and the buckets end anywhere.
+        new = toy.weights(version)
+        weights = {name: random.choice([weights, new, new])[name] for name in names}
+        for start, stop in itertools.pairwise([0, *sorted(random.sample(range(1, 6), 2)), len(names)]):
+            for _ in range(random.randint(1, 2)):
+                world.update({name: weights[name] for name in names[start:stop]}, unframed=True)
+        assert world.serves(weights)

@@ -53,7 +53,7 @@ class Holdings:
                 if len(owners := (self._owners[tensor] or {}).get(region, [])) > 1:
                     # The first replica counts against all others, so that equal ones add up to nothing.
                     weight = 1 - len(owners) if owners[0] == (self._call.rank, index) else 1
-                    skews[self._names[tensor]] += weight * _hash(region, values)
+                    skews[self._names[tensor]] += weight * _hash(self._names[tensor], region, values)
         if sum(self._call.exchange(skews.total())):
             total: Counter[str] = Counter()
             for theirs in self._call.exchange(skews):
@@ -110,14 +110,14 @@ class Holdings:
         return found
 
 
-def _hash(region: Region, values: torch.Tensor) -> int:
+def _hash(name: str, region: Region, values: torch.Tensor) -> int:
     digest = 0
     for part in routes.cut(region, _HASHED_BYTES):
         data = routes.select(values, region, part, values.element_size()).contiguous()
         at = int(data.storage_offset()) * data.element_size()
         digest += scan([Job("", data.dtype, part, data.untyped_storage(), at)])[0].digest
-    # The digest is linear, so errors in two replicas could cancel.
-    return xxhash.xxh3_64_intdigest((digest % MODULUS).to_bytes(8))
+    # The digest is linear, so errors in two replicas could cancel. Without the name, so would two swapped tensors.
+    return xxhash.xxh3_64_intdigest(name.encode() + (digest % MODULUS).to_bytes(8))
 
 
 def _packed(

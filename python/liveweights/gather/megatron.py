@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from liveweights.core.config import differences
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.gather.boxes import Shard, Shards
 from liveweights.gather.export import Export
@@ -65,7 +66,7 @@ def with_config(weights: Any, config: Any) -> Any:
     """The weights that `publish(weights, config=config)` stands for: Megatron's chunks, or a bridge's export."""
     chunks = list(weights) if isinstance(weights, list | tuple | torch.nn.ModuleList) else [weights]
     if config is None:
-        if isinstance(weights, list | tuple) and chunks and _is_chunk(chunks[0]):
+        if chunks and _is_chunk(chunks[0]):
             message = "Megatron's chunks do not know the checkpoint's names. Pass `config=`, the Hugging Face config."
             raise UpdateRefused(message, Kind.TYPE)
         return weights
@@ -142,6 +143,15 @@ def _heads(config: Mapping[str, Any]) -> dict[str, int]:
     }
 
 
+def _computes(chunk: Any) -> dict[str, Any]:
+    """Megatron's settings that no name or shape shows, under a checkpoint's names for them."""
+    own = chunk.config
+    fields = {"rms_norm_eps": own.layernorm_epsilon, "hidden_act": getattr(own.activation_func, "__name__", None)}
+    if own.num_moe_experts:
+        fields |= {"num_experts_per_tok": own.moe_router_topk, "norm_topk_prob": not own.moe_router_pre_softmax}
+    return fields | {"rope_theta": getattr(chunk, "rotary_base", None)}
+
+
 def _check(chunk: Any, config: Mapping[str, Any]) -> None:
     if (family := config.get("model_type")) not in NAMES:
         message = f"Megatron's names are known for the model types {', '.join(NAMES)}, and the config's is {family!r}."
@@ -153,6 +163,10 @@ def _check(chunk: Any, config: Mapping[str, Any]) -> None:
         if (found := getattr(chunk.config, field, expected)) != expected:
             message = f"The Megatron model has {field}={found}, but a checkpoint with this config needs {expected}."
             raise UpdateRefused(message, Kind.CONFIG)
+    # Megatron keeps no full record of RoPE's scaling, so that is let through like a server's override.
+    for field, (expected, found) in differences(config, _computes(chunk), {"rope_scaling": {"type": "any"}}).items():
+        message = f"The Megatron model computes with {field}={found}, and the config has {expected}."
+        raise UpdateRefused(message, Kind.CONFIG)
     for name, parameter in chunk.named_parameters():
         if type(parameter) not in (torch.nn.Parameter, torch.Tensor):
             message = f"{name} is a {type(parameter).__name__}, as under FSDP or with FP8 parameters."

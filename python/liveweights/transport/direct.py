@@ -126,8 +126,10 @@ class Outbox:
 
     def drain(self, at_most: int = 0) -> None:
         while len(self._under_way) > at_most:
+            # One deadline for all, or several frozen servers would outlast the sound ones' patience.
+            deadline = time.monotonic() + self._timeout
             for name, wait in self._under_way.popleft().items():
-                self._attempt(name, wait, self._timeout, never)
+                self._attempt(name, wait, max(deadline - time.monotonic(), min(self._timeout / 10, 1)), never)
 
     def abandon(self) -> None:
         """For when another rank has lost every group, so that no server can get the whole update."""

@@ -86,7 +86,11 @@ class Changes:
         return digests, finite
 
     def forget(self, span: Span) -> None:
-        self.journal.strike_out(self.number(span.storage), span)
+        number = self.number(span.storage)
+        # The journal can forget only whole words, and half of one may lie outside the span.
+        if (span.start | span.stop | span.pad) & 1 and not self._spares[number] and self.journal.holds(number):
+            self._spill([number])
+        self.journal.strike_out(number, span)
 
     def read(self, span: Span) -> torch.Tensor:
         """A copy of the span, from its first byte to its last, as it would be served after a commit."""

@@ -54,6 +54,9 @@ class InPlace(ByTwin):
 
     def settle(self) -> None:
         """Write all that need not wait for another bucket."""
+        for name in self.waiting.end_call() if self._is_unframed else ():
+            if group := self.survey.group_of.get(name):
+                self._arrived[group].discard(name)
         self._catch_up()
         for group in [group for group in self._arrived if all(name in self.plan.blocks for name in group.names)]:
             self._finish_group(group, self._arrived.pop(group))

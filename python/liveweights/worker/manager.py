@@ -129,6 +129,9 @@ class WeightManager:
         self.rank.resident("target")
         self._updates.finish_step(retract=False)
         if op.action == "reset_tensors":
+            if any(self.tasks.gather(self.rank.has_journal_staged)):
+                message = "The open update holds only what differs from these weights. End or abort it before a reset."
+                raise Conflict(message, Kind.BUSY)
             self.rank.forget_contents()
         ranks = self.tasks.now(lambda: self.runners.check(op))
         outcome.values = ranks if ranks[0] is not None else None

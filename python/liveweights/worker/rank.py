@@ -163,6 +163,8 @@ class Rank:
             return
         self.transaction = None
         transaction.close()
+        if transaction.staging.state is Staged.IN_SHADOW and self.shadow.journals and not self.shadow.borrower:
+            self.shadow.drop()  # What it spilled is of no use to a sparse step.
         try:
             transaction.staging.abort()
         finally:
@@ -172,8 +174,15 @@ class Rank:
 
     @property
     def can_rollback(self) -> bool:
-        is_writing = self.transaction is not None and self.transaction.staging.state is not Staged.NOTHING
-        return self._undo is not None and not self._undo.changes.is_lost and not is_writing
+        return self._undo is not None and not self._undo.changes.is_lost and not self._is_writing
+
+    @property
+    def has_journal_staged(self) -> bool:
+        return self.shadow.journals and self._is_writing
+
+    @property
+    def _is_writing(self) -> bool:
+        return self.transaction is not None and self.transaction.staging.state is not Staged.NOTHING
 
     def rollback(self) -> Served:
         if self._undo is None or not self.can_rollback:

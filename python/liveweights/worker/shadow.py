@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import UntypedStorage
 
-from liveweights.core import pages, table
+from liveweights.core import cuda, pages, table
 from liveweights.core.tensors import as_bytes
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.worker.host_memory import available_bytes
@@ -74,6 +74,7 @@ class Shadow:
         other.cover(storages)
         for storage in storages:
             as_bytes(other(storage)).copy_(as_bytes(self(storage)))
+        cuda.synchronize(self.device)  # The caller goes on to free the originals, which another stream may then reuse.
         return other
 
     def lend(self, borrower: Borrower) -> None:

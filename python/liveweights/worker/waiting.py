@@ -29,12 +29,15 @@ class Waiting:
         self._in_memory: dict[str, int] = {}
         self._nbytes = 0
         self._file_left = torch.empty(0, dtype=torch.uint8)
+        self._from_earlier_calls: set[str] = set()
+        self._came_last: dict[str, tuple[int, set[str]]] = {}
+        """For a tensor that others had waited for since an earlier call: its digest then, and those others."""
 
     def add(self, piece: Piece) -> bool:
         """Returns whether this piece has completed its tensor."""
         name, stop = piece.name, piece.start + len(piece.data)
         if piece.start == 0:
-            self.take([name])
+            self._remove([name])
             self._unfinished[name] = self._allocate(name, piece.spec, piece.data.device)
         self._unfinished[name].view(-1)[piece.start : stop] = piece.data
         if stop < piece.spec.numel:
@@ -48,14 +51,41 @@ class Waiting:
 
     def take(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
         """Those of these that are here."""
-        taken = {name: self.tensors.pop(name) for name in names if name in self.tensors}
-        self._nbytes -= sum(self._in_memory.pop(name, 0) for name in taken)
-        return taken
+        names = [name for name in names if name in self.tensors]
+        earlier = self._from_earlier_calls.intersection(names)
+        for name in names:
+            if earlier and name not in earlier:
+                self._came_last[name] = self.digests[name], earlier
+            else:
+                self._came_last.pop(name, None)
+        return self._remove(names)
+
+    def end_call(self) -> list[str]:
+        """After a stock call with no transaction around it. Drops, and returns, what it has sent a second time.
+
+        A retry of the call that completed a module would otherwise wait, and be loaded with the next version's first
+        tensors. From then on each version's last tensors would be served with the first ones of the next.
+        """
+        repeated = []
+        for name in self.tensors.keys() & self._came_last.keys():
+            digest, earlier = self._came_last[name]
+            if self.digests[name] == digest and earlier.isdisjoint(self.tensors):
+                repeated.append(name)
+        self._remove(repeated)
+        self._from_earlier_calls = set(self.tensors)
+        return repeated
 
     def clear(self) -> None:
-        for held in (self.tensors, self.digests, self._unfinished, self._in_memory):
+        for held in (self.tensors, self.digests, self._unfinished, self._in_memory, self._came_last):
             held.clear()
+        self._from_earlier_calls.clear()
         self._nbytes, self._file_left = 0, torch.empty(0, dtype=torch.uint8)
+
+    def _remove(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+        removed = {name: self.tensors.pop(name) for name in names if name in self.tensors}
+        self._nbytes -= sum(self._in_memory.pop(name, 0) for name in removed)
+        self._from_earlier_calls.difference_update(removed)
+        return removed
 
     def _allocate(self, name: str, spec: Spec, device: torch.device) -> torch.Tensor:
         self._nbytes -= self._in_memory.pop(name, 0)
