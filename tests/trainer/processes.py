@@ -70,7 +70,7 @@ class Nursery:
 
 
 def _announce(url=""):
-    print(json.dumps([os.getpid(), url]), flush=True)
+    print(json.dumps([os.getpid(), url]), file=_replies, flush=True)
 
 
 def _servers(count=1, **arguments):
@@ -103,6 +103,9 @@ def _publisher(urls, point, transport="auto"):
 
 
 def _serve():
+    global _replies
+    _replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # NIXL logs to stdout.
     torch.set_num_threads(1)
     # What is compiled or imported on first use is loaded once, for them all.
     old, new = torch.zeros(64, dtype=torch.bfloat16), torch.eye(64, dtype=torch.bfloat16)[0]

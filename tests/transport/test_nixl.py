@@ -107,7 +107,8 @@ def _stop_sender(how):
     if dist.get_rank() == 1:
         engine.send({RECEIVER: buffers[0].fill_(7)})
         until(lambda: not engine._agent._notes)
-    dist.barrier()
+    # Not a barrier, which rank 0 could still be in when rank 1 is killed.
+    dist.gather_object(None, [None] * 3 if dist.get_rank() == RECEIVER else None, RECEIVER)
     if dist.get_rank() != RECEIVER:
         if how == signal.SIGSTOP:
             dist.barrier()
@@ -120,7 +121,8 @@ def _stop_sender(how):
         error = _failure(lambda: next(engine.receive([1], 2 if how == signal.SIGSTOP else 60, never)))
         address, is_freed = buffers[0].data_ptr(), _close(engine, buffers)
     finally:
-        os.kill(pids[1], signal.SIGCONT)
+        if how == signal.SIGSTOP:
+            os.kill(pids[1], signal.SIGCONT)
     if how != signal.SIGSTOP:
         return error, is_freed
     # NIXL would go on with the read by itself over RDMA. Over TCP it needs this rank to poll.
