@@ -82,7 +82,8 @@ def test_fused_experts(two, make_version, flags):
 @pytest.mark.parametrize("form", ["fp8-block", "fp8-tensor", "int4"])
 def test_each_rank_quantizes_what_it_sends(two, tmp_path, form):
     old, new = (quantized.QuantizedVersion(tmp_path / f"v{seed}", "qwen3", seed, form) for seed in (0, 1))
-    with Server(old, "--tp-size=2") as server, server.publisher() as publisher:
+    patient = {"LIVEWEIGHTS_TIMEOUT": "60"}  # Each rank may have to compile its quantizer first.
+    with Server(old, "--tp-size=2", env=patient) as server, server.publisher() as publisher:
         publisher.publish(new.tensors)
         expected = server.output(8)
         publisher.publish(old.tensors)
