@@ -61,6 +61,8 @@ class PlainCpuPlatform(CpuDeviceMixin, release.Base):
         families.apply_defaults(server_args)
         if server_args.max_total_tokens is None:
             server_args.max_total_tokens = DEFAULT_TOTAL_TOKENS
+        if server_args.max_mamba_cache_size is None:  # Linear attention's states would take half of the host's memory.
+            server_args.max_mamba_cache_size = 256
         # With no device to overlap with, that loop gains nothing. It is here for tests of its ordering.
         if os.environ.get("LIVEWEIGHTS_CPU_OVERLAP") != "1":
             server_args.disable_overlap_schedule = True
