@@ -235,3 +235,11 @@ def test_generation_goes_on_through_an_update(setup):
     server.ok("/abort_request", abort_all=True)
     spans = last.result()["meta_info"]["weight_versions"]
     assert len(chunks) > seen and [span["version"] for span in spans] == ["old", "new"]
+
+
+def test_shapes_may_come_in_int32_as_slime_sends_them(setup):
+    if not (narrow := {n: t.int() for n, t in setup.new.tensors.items() if n.endswith(".weight_shape")}):
+        pytest.skip("Only INT4 has them.")
+    with transaction(setup.server.url):
+        accepted(connect(setup.server, "flat-tensor").send(setup.new.tensors | narrow))
+    assert state(setup.server) == setup.cold

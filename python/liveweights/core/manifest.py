@@ -158,7 +158,7 @@ class Manifest:
                     unknown.append(name)
             elif got.shape != expected.shape:
                 raise UpdateRefused(f"{name}: expected shape {expected.shape}, got {got.shape}.", Kind.SHAPE)
-            elif got.dtype != expected.dtype and not (is_plain_float(got) and is_plain_float(expected)):
+            elif not can_cast(got, expected):
                 wanted, sent = dtype_name(expected.dtype), dtype_name(got.dtype)
                 raise UpdateRefused(f"{name}: expected dtype {wanted}, got {sent}.", Kind.DTYPE)
         if unknown:
@@ -228,6 +228,12 @@ class Manifest:
 def is_static_scale(name: str) -> bool:
     """A scale of activations. It comes from calibration, so a trainer has none to send."""
     return name.endswith((".input_scale", ".k_scale", ".v_scale"))
+
+
+def can_cast(got: Spec, expected: Spec) -> bool:
+    """Without a change of meaning. slime sends `weight_shape` in int32, where checkpoints have int64."""
+    is_widened = (got.dtype, expected.dtype) == (torch.int32, torch.int64)
+    return got.dtype == expected.dtype or is_widened or (is_plain_float(got) and is_plain_float(expected))
 
 
 def is_plain_float(spec: Spec) -> bool:
