@@ -330,7 +330,7 @@ def answers_in_turn(server, adapter):
     return [len(server.generate(3, lora_path=adapter)["output_ids"]) for _ in range(8)]
 
 
-@row("LoRA adapters")
+@row("LoRA adapters, or on 0.5.15.post1 their refusal")
 def test_an_adapter_is_swapped_or_refused_with_the_reason(release, a, b, tmp_path):
     one, two = (Adapter(tmp_path / label, a, seed) for seed, label in enumerate(("one", "two")))
     with LoraServer(a, env={"PYTHONPATH": search_path(release)} | OVERLAP, key=KEY) as server:
