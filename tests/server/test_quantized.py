@@ -52,7 +52,7 @@ def running(request, tmp_path_factory):
 
 @pytest.fixture
 def setup(running):
-    for path in ("/abort_weight_update", "/resume_memory_occupation", "/continue_generation"):
+    for path in ("/abort_weight_update", "/end_weight_update", "/resume_memory_occupation", "/continue_generation"):
         running.server.post(path)
     running.server.publish(running.old, in_flight="abort")
     assert state(running.server) == running.before != running.cold
