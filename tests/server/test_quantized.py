@@ -111,6 +111,14 @@ ROUTES = {
 }
 
 
+def a_step_from(version):
+    tensors = version.tensors
+    for name, tensor in tensors.items():
+        if tensor.dim() == 2 and "scale" not in name:
+            tensor.view(torch.uint8)[::50, 0] = 0
+    return tensors
+
+
 def digest(server):
     return server.status()["models"]["target"]["digest"]
 
@@ -152,10 +160,7 @@ def test_a_refused_or_aborted_update_leaves_no_trace(setup):
 
 def test_a_sparse_step_can_be_undone_after_a_refusal(setup):
     server, old, new, _, cold = setup
-    stepped, poisoned = new.tensors, old.tensors
-    for name, tensor in stepped.items():
-        if tensor.dim() == 2 and "scale" not in name:
-            tensor.view(torch.uint8)[::50, 0] = 0
+    stepped, poisoned = a_step_from(new), old.tensors
     poisoned["model.norm.weight"][-1] = torch.nan
     with server.publisher() as publisher:
         publisher.publish(new.tensors)
@@ -210,10 +215,7 @@ def test_after_a_sleep(setup, route, tmp_path):
 
 def test_a_delta_from_a_store(setup, tmp_path):
     server, new = setup.server, setup.new
-    earlier = new.tensors
-    for name, tensor in earlier.items():
-        if tensor.dim() == 2 and "scale" not in name:
-            tensor.view(torch.uint8)[::50, 0] = 0
+    earlier = a_step_from(new)
     store = Store(str(tmp_path))
     store.publish(earlier, "1")
     store.publish(new.tensors, "2")
