@@ -115,6 +115,16 @@ def some(names: Iterable[str], limit: int = 8) -> str:
     return ", ".join(names[:limit]) + rest
 
 
+def first_line(error: BaseException) -> str:
+    """Of a library's error, whose other lines are advice or a native stack."""
+    return str(error).strip().partition("\n")[0]
+
+
+def encodable(text: str) -> str:
+    """Without lone surrogates, which JSON and undecodable arguments bring and which have no UTF-8 form."""
+    return text.encode(errors="replace").decode()
+
+
 def printable(text: str) -> str:
     """Users' text for a terminal or a log, where it must neither break the line nor send an escape sequence."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -16,9 +16,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from liveweights.core.pages import ALIGNMENT
 from liveweights.errors import UpdateRefused
 from liveweights.transport import nixl
-from liveweights.transport.engine import ALIGNMENT
 from liveweights.transport.groups import Group, GroupBroken
 from liveweights.transport.threads import never
 from tests.gather.ranks import Ranks

@@ -9,7 +9,7 @@ from liveweights.core.digest import Region
 from liveweights.core.tensors import Feed, Packed, Patch, Piece, Spec
 from liveweights.errors import Conflict, UpdateRefused
 from liveweights.transport.frames import Outgoing, Packer, unpack
-from liveweights.worker.parts import Box
+from liveweights.worker.parts import BlockBox
 from liveweights.worker.plan import Span
 from tests import toy
 from tests.worker.world import Given, World, digest_of_checkpoint, pieces
@@ -190,7 +190,7 @@ def test_boxes_of_columns_and_of_rows_fill_a_block(options, share):
             for top, bottom, left, right in [(0, 5, 0, run), (5, rows, 0, 6), (5, rows, 6, run)]:
                 region = Region(offset + top * 2 * HIDDEN + left, 2 * HIDDEN, bottom - top, right - left)
                 data = new[name].view(torch.uint8).as_strided(region[2:], (region.stride, 1), region.offset)
-                transaction.staging.write_boxes([Box(name, 0, region, data.contiguous())])
+                transaction.staging.write_boxes([BlockBox(name, 0, region, data.contiguous())])
 
     world.begin(partial=True)
     world.call(ops.Stage(Given(boxes)))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from liveweights.control.metrics import Metrics
 from liveweights.control.transaction import ServerTransaction
-from liveweights.errors import Kind
+from liveweights.errors import Kind, encodable
 from liveweights.protocol import MAX_EVENTS, MAX_REASON, Event, Receipt, State
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class History:
         """Before the first commit. No event has the label and the digest that the server started with."""
 
     def add(self, kind: str, owner: str, reason: str = "", **fields: Any) -> None:
-        reason = reason[:MAX_REASON].encode(errors="replace").decode()
+        reason = encodable(reason[:MAX_REASON])
         self.events.append(event := Event(kind=kind, time=time.time(), owner=owner, reason=reason, **fields))
         self.metrics.count(event)
         is_odd = event.unchanged or event.label_reused or kind in ("refusal", "abort", "expiry")

@@ -10,7 +10,7 @@ from liveweights import protocol
 from liveweights.control import stock_fields
 from liveweights.control.relay import relay
 from liveweights.control.service import Service
-from liveweights.errors import Kind, LiveWeightsError, UpdateRefused
+from liveweights.errors import Kind, LiveWeightsError, UpdateRefused, encodable
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ async def answer(service: Service, route: Route, body: bytes) -> tuple[int, byte
 
 
 def failure_reply(error: LiveWeightsError) -> bytes:
-    message = str(error).encode(errors="replace").decode()
+    message = encodable(str(error))
     failure = protocol.Failure(message=message, kind=error.kind, status_code=error.status_code)
     # Stock's clients look for the message under `error`.
     return msgspec.json.encode({**msgspec.structs.asdict(failure), "error": {"message": message}})

@@ -16,7 +16,7 @@ from liveweights.control.metrics import Collector
 from liveweights.control.repeats import Repeats
 from liveweights.control.replicas import Link, Replicas
 from liveweights.control.stock_calls import StockCalls
-from liveweights.errors import Conflict, Kind, LiveWeightsError, UpdateRefused
+from liveweights.errors import Conflict, Kind, LiveWeightsError, UpdateRefused, encodable
 from liveweights.protocol import Digests, Done, OfRole, Status, parse_tags
 from liveweights.settings import Settings
 from liveweights.states import Phase
@@ -222,7 +222,7 @@ class Service:
         """`request` is one of ours or of stock's, whose fields nothing may have checked."""
 
         def text(value: object) -> str | None:
-            return value[: protocol.MAX_LABEL].encode(errors="replace").decode() if isinstance(value, str) else None
+            return encodable(value[: protocol.MAX_LABEL]) if isinstance(value, str) else None
 
         self.history.add(
             "refusal",

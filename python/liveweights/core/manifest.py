@@ -62,8 +62,11 @@ class Manifest:
     @functools.cached_property
     def quantization(self) -> Mapping[str, Any]:
         """The `quantization_config` in effect. Empty for a server that quantizes bf16 weights itself."""
-        places = (self.overrides, self.config, self.config.get("text_config") or {})
-        return next(filter(None, (place.get("quantization_config") for place in places)), {})
+        for config in (self.overrides, self.config):
+            for part in (config, config.get("text_config") or {}):
+                if isinstance(found := part.get("quantization_config") or part.get("compression_config"), Mapping):
+                    return found
+        return {}
 
     @functools.cached_property
     def scales(self) -> dict[str, list[str]]:

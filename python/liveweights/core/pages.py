@@ -3,17 +3,28 @@
 import ctypes
 import mmap
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import UntypedStorage
+
+from liveweights.core.kernels import Array
+
+ALIGNMENT = 64
+"""A cache line. Tensors that share a buffer start at its multiples."""
+Size = TypeVar("Size", int, Array)
 
 _libc = ctypes.CDLL(None)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
+def aligned(size: Size) -> Size:
+    return size + -size % ALIGNMENT  # type: ignore[no-any-return]
+
+
 def allocate(sizes: Sequence[int]) -> list[UntypedStorage]:
     """Separate storages out of one mapping, so that small ones get huge pages too."""
-    padded = [-(-size // 64) * 64 for size in sizes]
+    padded = [aligned(size) for size in sizes]
     arena = mmap.mmap(-1, max(sum(padded), 1), flags=mmap.MAP_PRIVATE)
     _libc.madvise(torch.frombuffer(arena, dtype=torch.uint8).data_ptr(), len(arena), mmap.MADV_HUGEPAGE)
     storages, offset = [], 0

@@ -11,6 +11,8 @@ import msgspec
 from liveweights.errors import Kind, UpdateRefused
 
 CONFIG_FILE = "adapter_config.json"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+"""In the order in which PEFT looks for them."""
 PREFIX = "base_model.model."
 _NAMES = 1 << 16
 """How many parsed names are remembered. Every swap brings the same ones."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from liveweights.core import kernels
@@ -148,6 +149,11 @@ def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def tensor_of(data: bytes) -> torch.Tensor:
+    """A copy. Unlike `torch.frombuffer`, this takes no bytes too."""
+    return torch.from_numpy(np.frombuffer(bytearray(data), np.uint8))
 
 
 def as_tensor(data: torch.Tensor, spec: Spec) -> torch.Tensor:

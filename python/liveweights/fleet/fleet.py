@@ -14,7 +14,7 @@ from liveweights.adapters.completion import Completion, Prompt
 from liveweights.adapters.process import ServerProcess
 from liveweights.errors import Conflict, Kind, ServerUnavailable, UpdateRefused
 from liveweights.fleet.actor import Launch
-from liveweights.fleet.history import History
+from liveweights.fleet.history import FleetVersions
 from liveweights.fleet.local import connected
 from liveweights.fleet.member import RUNNING, SERVING, MemberState, MemberStatus
 from liveweights.fleet.members import Members
@@ -65,7 +65,7 @@ class Fleet(Publisher):
         if resources is not None and not resources:
             raise UpdateRefused('resources: expected what one server needs, such as {"GPU": 1}.')
         self.store = None if store is None else os.fspath(store)
-        self._history = History(self.store, self._sender.adapters)
+        self._history = FleetVersions(self.store, self._sender.adapters)
 
         def connect(url: str) -> Server:
             self._supervisor.prefetch(server := Server(url, api_key, timeout))

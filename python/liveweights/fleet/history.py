@@ -7,20 +7,20 @@ from liveweights.core.manifest import Manifest
 from liveweights.core.tensors import NamedTensors
 from liveweights.protocol import Receipt, Role, Status, StoreSource
 from liveweights.store import Store
-from liveweights.trainer.adapters import Adapters
+from liveweights.trainer.adapters import SentAdapters
 from liveweights.trainer.catchup import Goal
 
 _CHECKPOINT = Goal(partial=True)
 """No tensors, written over what a server starts on."""
 
 
-class History:
+class FleetVersions:
     """Owns the version that the fleet serves in each role, and the one before it. It changes under the update lock.
 
     As on a server, the previous version lasts until the next update starts to write. The publisher keeps the adapters'.
     """
 
-    def __init__(self, store: str | None, adapters: Adapters) -> None:
+    def __init__(self, store: str | None, adapters: SentAdapters) -> None:
         self.store, self.adapters = store, adapters
         adapters.keeps_removals = True
         self.current: dict[Role, Goal] = {"target": _CHECKPOINT, "draft": _CHECKPOINT}

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from liveweights.errors import LiveWeightsError, ServerUnavailable
-from liveweights.fleet.history import History, is_on
+from liveweights.fleet.history import FleetVersions, is_on
 from liveweights.fleet.member import NOT_CURRENT, RUNNING, SERVING, Member, MemberState
 from liveweights.fleet.members import Members
 from liveweights.protocol import AbortRequest, Done, PublishOptions, Pull, Receipt, Status
@@ -27,7 +27,7 @@ _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 30.0
 class Supervisor:
     """The fleet's `ServerPool`. Owns a thread that brings members up to date between updates, under the update lock."""
 
-    def __init__(self, publisher: Publisher, members: Members, history: History, transport: Transport) -> None:
+    def __init__(self, publisher: Publisher, members: Members, history: FleetVersions, transport: Transport) -> None:
         self.released: set[str] = set()
         """The tags of the memory that the fleet has released."""
         self.keeps_weights = False

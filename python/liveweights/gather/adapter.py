@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from liveweights.core.peft import CONFIG_FILE, PREFIX, AdapterConfig, factor_names, parse_factor
+from liveweights.core.peft import CONFIG_FILE, PREFIX, WEIGHT_FILES, AdapterConfig, factor_names, parse_factor
 from liveweights.errors import Kind, UpdateRefused, some
 from liveweights.gather import shards
 from liveweights.gather.lora import ModelTensor
@@ -21,7 +21,6 @@ from liveweights.transport.mapped import MappedFile
 
 logger = logging.getLogger(__name__)
 
-_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
@@ -142,16 +141,18 @@ def read_folder(folder: Path, config: Any = None) -> tuple[dict[str, torch.Tenso
         files = [folder] if named else []
         folder = folder.parent if folder.is_file() else folder
         # Saving in the other format leaves the earlier file, and PEFT reads the first of the two.
-        files = files or [folder / name for name in _FILES if os.path.lexists(folder / name)]
+        files = files or [folder / name for name in WEIGHT_FILES if os.path.lexists(folder / name)]
         if not files:
-            inner = sorted({file.parent.name for name in _FILES for file in folder.glob(f"*/{name}")})
+            inner = sorted({file.parent.name for name in WEIGHT_FILES for file in folder.glob(f"*/{name}")})
             hint = f" These folders in it do: {some(inner)}." if inner else ""
-            raise UpdateRefused(f"{folder} holds no {_FILES[0]} and no {_FILES[1]}.{hint}", Kind.FILE)
+            raise UpdateRefused(f"{folder} holds no {WEIGHT_FILES[0]} and no {WEIGHT_FILES[1]}.{hint}", Kind.FILE)
         tensors = _read(files[0])
         if len(files) > 1 and files[1].stat().st_mtime_ns > files[0].stat().st_mtime_ns:
             other = _read(files[1])
             if other.keys() != tensors.keys() or not all(torch.equal(other[n], t) for n, t in tensors.items()):
-                message = f"{files[1]} is newer than {_FILES[0]}, and differs. Remove one, or give the other's path."
+                message = (
+                    f"{files[1]} is newer than {files[0].name}, and differs. Remove one, or give the other's path."
+                )
                 raise UpdateRefused(message, Kind.FILE)
         return tensors, _as_json(json.loads((folder / CONFIG_FILE).read_bytes()) if config is None else config)
     except OSError as error:

@@ -23,19 +23,19 @@ from liveweights.gather.lora import LoraWeight, ModelTensor
 from liveweights.gather.module import Conversion, Converted
 from liveweights.gather.quantize import Quantizers
 from liveweights.gather.shards import RankTensor
-from liveweights.transport.direct import Entry
+from liveweights.transport.direct import MessageEntry
 
 
 class Send(NamedTuple):
     """A piece for one server rank, with a view of its rows and the dtype in which they travel."""
 
     receiver: int
-    entry: Entry
+    entry: MessageEntry
     values: torch.Tensor
     dtype: torch.dtype
 
 
-class Plan(NamedTuple):
+class RankRoutes(NamedTuple):
     """One rank's routes, by name. They hold for as long as both sides are laid out as they were."""
 
     moves: dict[str, list[Move]]
@@ -75,7 +75,7 @@ class Pieces:
         self._limit, self.gathering_seconds = 0, 0.0
         self._views: dict[Conversion, dict[str, list[Box] | None]] = {}
 
-    def plan(self, needs: list[bytes], limit: int, known: dict[object, Plan]) -> Plan:
+    def plan(self, needs: list[bytes], limit: int, known: dict[object, RankRoutes]) -> RankRoutes:
         """Rank 0 gives each server rank's layout over the manifest's sorted names. No piece exceeds `limit` bytes."""
         self._limit = limit
         held: dict[str, Sequence[Region]] = {}
@@ -89,7 +89,7 @@ class Pieces:
         context = repr((self._manifest.fingerprint, limit, self.specs, self._units)).encode()
         return self._joint.call.derive(mine, context, known, self._make_plan)
 
-    def phases(self, plan: Plan) -> Iterator[tuple[set[int], Iterator[Send]]]:
+    def phases(self, plan: RankRoutes) -> Iterator[tuple[set[int], Iterator[Send]]]:
         """For each phase, the server ranks that this rank sends to, and what. The first holds its own shards."""
         distinct = {id(moves): moves for moves in plan.moves.values()}
         yield {move.receiver for moves in distinct.values() for move in moves}, self._own(plan)
@@ -99,7 +99,7 @@ class Pieces:
             self.gathering_seconds += time.perf_counter() - started
             yield set(range(len(plan.needs)) if wholes else ()), self._whole(plan, wholes)
 
-    def _make_plan(self, encoded: list[bytes]) -> Plan:
+    def _make_plan(self, encoded: list[bytes]) -> RankRoutes:
         call, manifest, names = self._joint.call, self._manifest, list(self.specs)
         given = [msgspec.msgpack.decode(each) for each in encoded]
         held, places = [Layout.decode(each[0]) for each in given], {n: i for i, n in enumerate(sorted(manifest.specs))}
@@ -119,7 +119,7 @@ class Pieces:
             # Ranks that hold different layers or experts would otherwise all send to one server rank at a time.
             random.Random(call.rank).shuffle(own)
         units = [wanted for unit in self._units if (wanted := [name for name in unit if name in gathered])]
-        return Plan(moves, own, self._take_turns(units), needs)
+        return RankRoutes(moves, own, self._take_turns(units), needs)
 
     def _take_turns(self, units: list[list[str]]) -> list[list[list[list[str]]]]:
         """Deal the tensors out in the model's order, so that a server which loads by the layer gets them so."""
@@ -146,29 +146,33 @@ class Pieces:
             units.setdefault(tensor.conversion if isinstance(tensor, Converted) else name, []).append(name)
         return list(units.values())
 
-    def _own(self, plan: Plan) -> Iterator[Send]:
+    def _own(self, plan: RankRoutes) -> Iterator[Send]:
         for name in plan.own:
             seen: Counter[str] = Counter()
             for output, region, values in self._parts(name, self._boxes(name) or [], with_values=True):
                 for move in plan.moves.get(output, ()):
                     if move.held == seen[output]:
-                        yield from self._cut(move.receiver, Entry(output, move.block, move.region), region, values)
+                        yield from self._cut(
+                            move.receiver, MessageEntry(output, move.block, move.region), region, values
+                        )
                 seen[output] += 1
 
-    def _whole(self, plan: Plan, wholes: dict[str, torch.Tensor]) -> Iterator[Send]:
+    def _whole(self, plan: RankRoutes, wholes: dict[str, torch.Tensor]) -> Iterator[Send]:
         for name in list(wholes):
             quantizer, tensor = self._quantizers.get(name), wholes.pop(name)
             for output, values in (quantizer.quantize(tensor) if quantizer else {name: tensor}).items():
                 dtype, flat = self._dtype(output), values.reshape(1, values.numel())
                 everything = Region.dense(0, values.numel() * dtype.itemsize)
-                as_one = Entry(output, None, everything, dtype=dtype_name(dtype), shape=tuple(values.shape))
+                as_one = MessageEntry(output, None, everything, dtype=dtype_name(dtype), shape=tuple(values.shape))
                 for receiver, (patterns, choices) in enumerate(plan.needs):
                     blocks = patterns[choices[self._index[output]]]
-                    boxes = [Entry(output, block, region) for block, region in enumerate(blocks) if region.nbytes]
+                    boxes = [
+                        MessageEntry(output, block, region) for block, region in enumerate(blocks) if region.nbytes
+                    ]
                     for entry in [as_one] if blocks == WHOLE else boxes:
                         yield from self._cut(receiver, entry, everything, flat)
 
-    def _cut(self, receiver: int, entry: Entry, held: Region, values: torch.Tensor) -> Iterator[Send]:
+    def _cut(self, receiver: int, entry: MessageEntry, held: Region, values: torch.Tensor) -> Iterator[Send]:
         dtype = self._dtype(entry.name)
         for region in routes.cut(entry.region, self._limit):
             rows = routes.select(values, held, region, dtype.itemsize)

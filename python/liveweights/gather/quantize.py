@@ -47,7 +47,7 @@ class Quantizers:
         """By the name of the float weight."""
         self.only_as_sent: dict[str, str] = {}
         """Weights in a format that we have no quantizer for, with the name of their values on the server."""
-        config, specs = _quantization_config(manifest), manifest.specs
+        config, specs = manifest.quantization, manifest.specs
         floats = [spec for spec in specs.values() if is_plain_float(spec)]
         dtype = max(floats, key=lambda spec: spec.numel).dtype if floats else torch.bfloat16  # The embedding's.
         plain = {}
@@ -127,14 +127,6 @@ def _given_twice(name: str) -> UpdateRefused:
     return UpdateRefused(
         f"{name} would be sent twice. Give each weight once: as floats alone, or quantized with its scales.", Kind.NAME
     )
-
-
-def _quantization_config(manifest: Manifest) -> Mapping[str, Any]:
-    for config in (manifest.overrides, manifest.config):
-        for part in (config, config.get("text_config") or {}):
-            if isinstance(found := part.get("quantization_config") or part.get("compression_config"), Mapping):
-                return found
-    return {}
 
 
 def _groups(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:

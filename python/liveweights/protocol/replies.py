@@ -225,6 +225,11 @@ class Status(State, kw_only=True):
     """Of the protocol. A server refuses a request's fields that are newer than this."""
 
     @property
+    def has_revision_3(self) -> bool:
+        """It brought adapters, the direct transport, notes for the history, and the ring's larger and GPU slots."""
+        return self.revision >= 3
+
+    @property
     def ranks(self) -> int:
         return self.tp_size * self.dp_size
 

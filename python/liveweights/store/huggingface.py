@@ -11,8 +11,9 @@ from pathlib import Path
 import huggingface_hub
 import torch
 
+from liveweights.core.peft import WEIGHT_FILES
 from liveweights.core.tensors import Spec, dtype_name
-from liveweights.errors import Kind, UpdateRefused
+from liveweights.errors import Kind, UpdateRefused, first_line
 from liveweights.store.writer import serialize, shards
 
 # Named one by one, since a Trainer's checkpoint folder also holds state that grows with every step.
@@ -43,9 +44,8 @@ def side_files(source: object) -> dict[str, bytes]:
         files = (file for pattern in _PATTERNS for file in folder.glob(pattern))
         return {file.name: file.read_bytes() for file in files if file.is_file() and not file.name.startswith(".")}
     except Exception as error:  # The hub client raises its own, httpx's and the system's errors.
-        reason = str(error).strip().partition("\n")[0]
         raise UpdateRefused(
-            f"{source}: cannot read it as a folder or a model on the hub ({reason})", Kind.FILE
+            f"{source}: cannot read it as a folder or a model on the hub ({first_line(error)})", Kind.FILE
         ) from error
 
 
@@ -76,7 +76,7 @@ def export(
             raise UpdateRefused(f"{folder} exists and is not an empty folder.", Kind.STORE)
         build.mkdir(parents=True)
         weight_map: dict[str, str] = {}
-        for file, names in [("adapter_model.safetensors", list(specs))] if is_adapter else shards(specs):
+        for file, names in [(WEIGHT_FILES[0], list(specs))] if is_adapter else shards(specs):
             (build / file).write_bytes(serialize(dict(islice(tensors, len(names)))))
             weight_map |= dict.fromkeys(names, file)
         if len(set(weight_map.values())) > 1:

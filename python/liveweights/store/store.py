@@ -13,7 +13,7 @@ import torch
 from liveweights.core.hostcopy import HostCopy
 from liveweights.core.peft import CONFIG_FILE
 from liveweights.core.tensors import NamedTensors, Patch, Piece, Spec
-from liveweights.errors import Kind, UpdateRefused
+from liveweights.errors import Kind, UpdateRefused, encodable
 from liveweights.gather import TensorStream, Weights, gather
 from liveweights.gather.adapter import AdapterTensors
 from liveweights.gather.megatron import with_config
@@ -244,11 +244,6 @@ class Store:
 
 def _label(version: str | int, what: str = "A label") -> str:
     label = str(version)
-    # A lone surrogate, which Python makes of undecodable arguments, has no UTF-8 form.
-    if (
-        not isinstance(version, str | int)
-        or not 0 < len(label) <= MAX_LABEL
-        or label.encode(errors="replace").decode() != label
-    ):
+    if not isinstance(version, str | int) or not 0 < len(label) <= MAX_LABEL or encodable(label) != label:
         raise UpdateRefused(f"{what} is text of 1 to {MAX_LABEL} characters, got {version!r:.80}.", Kind.STORE)
     return label

@@ -16,7 +16,7 @@ from liveweights.trainer.client import Quorum, Server
 from liveweights.trainer.recovery import ServedVersion
 
 
-class Adapters:
+class SentAdapters:
     """Owns a host copy of each adapter's served version and of the one before it, for servers that come late.
 
     It lives on the trainer rank that sends, and changes under the publisher's lock. A copy is never overwritten, so a
@@ -114,7 +114,7 @@ def manifest_key(server: Server, status: Status, model: OfRole) -> str:
         raise UpdateRefused(f"{server.url} has no model in the role {model.role!r}.", Kind.ROLE)
     if model.adapter is None:
         return status.models[model.role].manifest
-    if status.revision < 3:
+    if not status.has_revision_3:
         raise UpdateRefused(
             f"The liveweights on {server.url} is too old for adapters. Upgrade it, or leave `adapter` out to merge.",
             Kind.MODE,

@@ -109,7 +109,7 @@ class Channels:
 
     def may_share_a_gpu(self, targets: Targets) -> bool:
         """Whether every rank has named its GPU, and knows the ring whose slots are on one."""
-        on_gpus = all(status.revision >= 3 and status.gpus for status in targets.values())
+        on_gpus = all(status.has_revision_3 and status.gpus for status in targets.values())
         return on_gpus and self._transport == "auto" and self.is_local(targets)
 
     def _open(
@@ -161,7 +161,7 @@ class Channels:
 
 def slot_bytes(here: Targets, away: Targets) -> int:
     """Of the ring for the servers on this node, while those that are away get the same frames."""
-    return SLOT_BYTES if away or any(status.revision < 3 for status in here.values()) else LARGE_SLOT_BYTES
+    return SLOT_BYTES if away or not all(status.has_revision_3 for status in here.values()) else LARGE_SLOT_BYTES
 
 
 def _device_of_first(items: Iterable[Item]) -> tuple[torch.device | None, Iterator[Item]]:

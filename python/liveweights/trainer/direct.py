@@ -15,10 +15,10 @@ import torch
 from liveweights.core import delta
 from liveweights.core.digest import Job, Region, scan
 from liveweights.core.manifest import Manifest
-from liveweights.core.tensors import Spec
+from liveweights.core.tensors import Spec, tensor_of
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.gather.joint import Joint
-from liveweights.gather.pieces import Pieces, Plan, Send
+from liveweights.gather.pieces import Pieces, RankRoutes, Send
 from liveweights.gather.selection import Clock
 from liveweights.protocol import DirectSource, Engine, PublishOptions, Role
 from liveweights.trainer.channels import Delivery, Transport
@@ -32,7 +32,6 @@ from liveweights.transport.direct import Address, Outbox
 
 logger = logging.getLogger(__name__)
 
-_REVISION = 3
 _WORTH_IT = 0.75
 """`auto` goes shard to shard if the busiest link then carries at most this share of the model."""
 _TRIAL_SECONDS = 30.0
@@ -88,7 +87,7 @@ class Direct:
         self._links: Links | None = None
         self._hosts = Hosts()
         self._manifests: dict[object, Manifest] = {}
-        self._plans: dict[object, Plan] = {}
+        self._plans: dict[object, RankRoutes] = {}
         self._copies: dict[Role, dict[tuple[str, Region], torch.Tensor]] = {}
         self._bases: dict[Role, str | None] = {}
         """On rank 0, the digest of a server that has the values in all ranks' copies."""
@@ -113,7 +112,7 @@ class Direct:
         """This rank's pieces, if the update is to go shard to shard. `auto` considers that only if it `could_pay`."""
         if not (self.is_optional or self.is_required) or not offer.joint.takes_orders:
             return None
-        old = [server.url for server, status in targets.items() if status.revision < _REVISION]
+        old = [server.url for server, status in targets.items() if not status.has_revision_3]
         if self.is_optional and (old or self._is_ruled_out or not (could_pay and _pays(offer.joint, targets, role))):
             return None
         if old:
@@ -311,7 +310,7 @@ class _Copy:
         # The trainer's values are hashed and not the copy, so the server notices a bit that flipped in the copy.
         at = int(values.storage_offset()) * values.element_size()
         (result,) = scan([Job(key[0], values.dtype, key[1], values.untyped_storage(), at)])
-        return direct.tensor_of(blob), result.digest
+        return tensor_of(blob), result.digest
 
 
 def _pays(joint: Joint, targets: Targets, role: Role) -> bool:

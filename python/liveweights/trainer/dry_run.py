@@ -31,7 +31,7 @@ _STAGING = {"plan": "by the copy plan", "loader": "through the twin", "in_place"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Route:
+class ServerPlan:
     """How the update would reach one server, and where it would wait there."""
 
     server: str
@@ -57,7 +57,7 @@ class Report:
     problems: list[Problem]
     lines: list[str]
     """The problems, with like ones in one line."""
-    routes: list[Route] = field(default_factory=list)
+    routes: list[ServerPlan] = field(default_factory=list)
     nbytes: int = 0
     """Of the whole model or adapter, as it travels."""
     trainer_bytes: int = 0
@@ -162,7 +162,7 @@ def _has_a_like_adapter(status: Status, options: PublishOptions) -> bool:
     return served is not None and served.rank == AdapterConfig.parse(options.adapter_config or {}).r
 
 
-def _route(url: str, transport: str, status: Status, options: PublishOptions, nbytes: int) -> Route:
+def _route(url: str, transport: str, status: Status, options: PublishOptions, nbytes: int) -> ServerPlan:
     staging = "plan" if options.adapter else staging_of(status, options.role)
     if options.adapter:
         waits_in = "host memory"
@@ -172,7 +172,7 @@ def _route(url: str, transport: str, status: Status, options: PublishOptions, nb
         waits_in, nbytes = "journal", status.journal_room
     else:  # An older server does not say how much of the model a rank holds.
         waits_in, nbytes = "shadow", status.models[options.role].nbytes or nbytes // status.tp_size
-    return Route(server=url, transport=transport, staging=staging, waits_in=waits_in, memory_bytes=nbytes)
+    return ServerPlan(server=url, transport=transport, staging=staging, waits_in=waits_in, memory_bytes=nbytes)
 
 
 def _size(nbytes: int) -> str:

@@ -9,7 +9,6 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from datetime import timedelta
 from typing import Literal
 
 import torch
@@ -93,25 +92,15 @@ class Hosts:
             if not (is_open and server in targets and join.group in targets[server].groups):
                 self._drop(server)
         for server in (server for server in targets if server not in self.joins):
-            listener = tcp.listen_for(server.host)  # Given only a port, the store would listen on every interface.
-            address, port = listener.getsockname()[:2]
+            store = self._stores[server] = tcp.host_store(server.host, timeout)
             self.joins[server] = join = Join(
                 group=f"liveweights-{uuid.uuid4().hex}",
-                address=address,
-                port=port,
+                address=store.host,
+                port=store.port,
                 rank_offset=senders,
                 world_size=senders + targets[server].ranks,
                 backend=backend,
                 timeout=timeout,
-            )
-            self._stores[server] = TCPStore(
-                address,
-                port,
-                None,
-                True,
-                timedelta(seconds=timeout),
-                wait_for_workers=False,
-                master_listen_fd=listener.detach(),
             )
             self._joining[server] = spawn(self._join, server, join, timeout)
 

@@ -9,7 +9,6 @@ from liveweights.protocol import MAX_LABEL, MAX_REASON, Done, PhasesNote, Receip
 from liveweights.trainer.client import Server, Targets
 from liveweights.transport.threads import spawn
 
-_REVISION = 3
 _SECONDS = 2.0
 
 
@@ -20,7 +19,7 @@ class Notes:
         self._calls: list[Future[Done]] = []
 
     def published(self, targets: Targets, receipt: Receipt) -> None:
-        servers = [s for s, status in targets.items() if status.revision >= _REVISION and s.url not in receipt.failed]
+        servers = [s for s, status in targets.items() if status.has_revision_3 and s.url not in receipt.failed]
         phases: Any = {step: receipt.phases[step] for step in ("gather", "encode", "send")}
         self._send(servers, "/note_weight_phases", PhasesNote(phases))
 

@@ -10,12 +10,11 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from datetime import timedelta
 from typing import Any, Self
 
 import msgspec
 import torch
-from torch._C._distributed_c10d import PrefixStore, TCPStore
+from torch._C._distributed_c10d import PrefixStore
 
 from liveweights.core import cuda
 from liveweights.errors import Kind, LiveWeightsError, ServerUnavailable
@@ -189,22 +188,16 @@ class Broadcast:
 def _form_group(targets: Targets, votes: Votes) -> Group | None:
     """If the group does not form, each server gets the reason as its vote."""
     patience, is_nccl = votes.quorum.patience, uses_nccl(targets)
-    listener = tcp.listen_for(next(iter(targets)).host)
-    address, port = listener.getsockname()[:2]
+    store = tcp.host_store(next(iter(targets)).host, patience)
     join = Join(
         group=f"liveweights-{uuid.uuid4().hex}",
-        address=address,
-        port=port,
+        address=store.host,
+        port=store.port,
         rank_offset=1,
         world_size=1 + sum(status.ranks for status in targets.values()),
         backend="nccl" if is_nccl else "gloo",
-        connect=is_nccl and all(status.revision >= 3 for status in targets.values()),
+        connect=is_nccl and all(status.has_revision_3 for status in targets.values()),
         timeout=None if len(votes.quorum.servers) == 1 else min(2 * patience, MAX_SECONDS),
-    )
-    timeout = timedelta(seconds=patience)
-    # Given only a port, the store would listen on every interface.
-    store = TCPStore(
-        address, port, join.world_size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     joining = {}
     for server, status in targets.items():

@@ -14,7 +14,7 @@ from liveweights.errors import Conflict, Kind, UpdateRefused, some
 from liveweights.gather import TensorStream
 from liveweights.protocol import ManifestInfo, OfRole, PublishOptions, Receipt, Role, Status
 from liveweights.trainer import recovery
-from liveweights.trainer.adapters import Adapters, copied, manifest_key
+from liveweights.trainer.adapters import SentAdapters, copied, manifest_key
 from liveweights.trainer.catchup import Goal, catch_up
 from liveweights.trainer.channels import Channels, Transport
 from liveweights.trainer.chooser import Chooser
@@ -38,7 +38,7 @@ class Sender:
         self.channels, self.direct = Channels(transport), Direct(transport, delta)
         self.copies: dict[Role, LastSent] = {}
         """The weights last sent. A delta against them goes only to servers that report the same digest."""
-        self.adapters = Adapters()
+        self.adapters = SentAdapters()
         self._delta, self._chooser = delta, Chooser()
         self._manifests: dict[str, Manifest] = {}
 

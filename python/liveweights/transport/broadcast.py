@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from liveweights.core import pages
-from liveweights.core.tensors import Feed, Spec, as_bytes, as_tensor, buckets_of, parse_dtype
-from liveweights.errors import UpdateRefused
+from liveweights.core.tensors import Feed, Spec, as_bytes, as_tensor, buckets_of, parse_dtype, tensor_of
+from liveweights.errors import UpdateRefused, first_line
 from liveweights.protocol import MAX_BUCKET_BYTES, MAX_TENSORS
 from liveweights.transport.frames import MAX_HEADER_BYTES, Header, decode_header, unpack
 from liveweights.transport.groups import Group, GroupBroken
@@ -42,7 +42,7 @@ class StreamSender:
         return _buffer(self._group, self._frames)[: SLOT_BYTES[self._group.device.type]]
 
     def send(self, header: Header) -> None:
-        encoded = torch.frombuffer(bytearray(msgspec.msgpack.encode(header)), dtype=torch.uint8)
+        encoded = tensor_of(msgspec.msgpack.encode(header))
         frame = _buffer(self._group, self._frames)[: header.nbytes + len(encoded)]
         frame[header.nbytes :] = encoded
         lengths = torch.tensor([header.nbytes, len(encoded)], device=frame.device)
@@ -134,8 +134,7 @@ def _collective() -> Iterator[None]:
     except UpdateRefused as error:
         raise GroupBroken(str(error)) from None
     except (RuntimeError, OSError) as error:
-        reason = str(error).partition("\n")[0]
-        raise GroupBroken(f"The broadcast failed: a peer died or never came ({reason}).") from None
+        raise GroupBroken(f"The broadcast failed: a peer died or never came ({first_line(error)}).") from None
 
 
 def _allocate(nbytes: int, device: torch.device) -> torch.Tensor:

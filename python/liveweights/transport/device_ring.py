@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from liveweights.core import cuda
-from liveweights.core.tensors import Feed
+from liveweights.core.tensors import Feed, tensor_of
 from liveweights.transport import ring
 from liveweights.transport.frames import Header
 
@@ -54,7 +54,7 @@ class DeviceSender(ring.RingSender):
             answers.append(reader.recv(1))
             return answers[-1]
 
-        first[:_PROOF_BYTES] = torch.frombuffer(bytearray(proof), dtype=torch.uint8)
+        first[:_PROOF_BYTES] = tensor_of(proof)
         cuda.synchronize(first.device)
         offer = self.on_device.handle + len(first).to_bytes(_SIZE_BYTES, "little") + proof
         self._with_each(lambda reader: reader.sendall(offer))
@@ -83,7 +83,7 @@ def receive(address: str, device: torch.device, timeout: float, cancelled: Calla
             feed.buckets = ()  # Unmaps them now. A stream that was left half way refers to itself.
 
 
-class _DeviceReader(ring.Reader):
+class _DeviceReader(ring.RingReader):
     """A server rank's end of one update, on its helper thread. It owns that rank's mapping of the trainer's slots."""
 
     def __init__(

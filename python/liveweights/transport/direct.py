@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 import torch
 
 from liveweights.core import pages
 from liveweights.core.digest import Job, Region, scan
-from liveweights.core.tensors import as_bytes, copy_into
+from liveweights.core.pages import ALIGNMENT, aligned
+from liveweights.core.tensors import as_bytes, copy_into, tensor_of
 from liveweights.errors import Kind, UpdateRefused
-from liveweights.transport.engine import ALIGNMENT, Engine, PointToPoint, Wait
+from liveweights.transport.engine import Engine, PointToPoint, Wait
 from liveweights.transport.frames import Count
 from liveweights.transport.groups import Group, GroupBroken
 from liveweights.transport.threads import never
@@ -31,7 +31,7 @@ _ENTRY_BYTES = 128  # No less than an entry takes in a header, apart from its na
 _HEADER_BYTES = 2 * ALIGNMENT
 
 
-class Entry(msgspec.Struct, array_like=True, omit_defaults=True):
+class MessageEntry(msgspec.Struct, array_like=True, omit_defaults=True):
     """A region of a tensor, and where its packed rows lie in a message."""
 
     name: str
@@ -48,10 +48,10 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True):
     """These two only for a tensor that is sent whole."""
 
 
-class Header(msgspec.Struct, array_like=True):
+class MessageHeader(msgspec.Struct, array_like=True):
     """The end of a message, before the four bytes of its own length."""
 
-    entries: list[Entry] = []
+    entries: list[MessageEntry] = []
     ends_phase: bool = False
     names: bytes | None = None
     """Only in a sender's last message: which of the manifest's tensors the update holds."""
@@ -99,7 +99,7 @@ class Outbox:
         """The seconds spent in the engines."""
         self._groups, self._everyone, self._buffers, self._timeout = groups, list(everyone), deque(buffers), timeout
         self._under_way: deque[dict[str, Wait]] = deque()
-        self._waiting: dict[Address, list[tuple[Entry, torch.Tensor, torch.dtype]]] = {}
+        self._waiting: dict[Address, list[tuple[MessageEntry, torch.Tensor, torch.dtype]]] = {}
         self._receivers: set[Address] = set()
         self._room = self._capacity = len(buffers[0]) - _HEADER_BYTES * len(self._everyone)
 
@@ -111,7 +111,7 @@ class Outbox:
         """All other ranks hear in the first round that nothing will come."""
         self._receivers, self._waiting = set(receivers), {address: [] for address in self._everyone}
 
-    def add(self, to: Address, entry: Entry, values: torch.Tensor, dtype: torch.dtype) -> None:
+    def add(self, to: Address, entry: MessageEntry, values: torch.Tensor, dtype: torch.dtype) -> None:
         """`values` are the region's rows, to be cast to `dtype`, or the bytes of its delta. They are read later."""
         # A delta is small but as slow to apply as its rows, so it counts for more, and the receiver can start early.
         cost = entry.region.nbytes if entry.delta_bytes is None else max(entry.region.nbytes // 4, entry.delta_bytes)
@@ -140,7 +140,7 @@ class Outbox:
     def finish(self, names: bytes) -> None:
         """After this a server votes, and may commit."""
         self.drain()
-        end = _append(self._buffers[0], 0, Header(ends_phase=True, names=names))
+        end = _append(self._buffers[0], 0, MessageHeader(ends_phase=True, names=names))
         self._post(dict.fromkeys(self._everyone, self._buffers[0][:end]))
         self.drain()
 
@@ -155,11 +155,13 @@ class Outbox:
                 copy_into(bucket[at : at + nbytes].view(dtype).view(values.shape), values)
                 if entry.delta_bytes is None:
                     hashed.append((entry, Job(entry.name, dtype, entry.region, bucket.untyped_storage(), at)))
-                at += _aligned(nbytes)
+                at += aligned(nbytes)
             for (entry, _), result in zip(hashed, scan([job for _, job in hashed]), strict=True):
                 entry.digest = result.digest
-            end = _append(bucket, at, Header([item[0] for item in items], ends_phase or to not in self._receivers))
-            messages[to], start = bucket[start:end], _aligned(end)
+            end = _append(
+                bucket, at, MessageHeader([item[0] for item in items], ends_phase or to not in self._receivers)
+            )
+            messages[to], start = bucket[start:end], aligned(end)
         self._post(messages)
         self._waiting, self._room = {to: [] for to in self._receivers}, self._capacity
 
@@ -191,7 +193,7 @@ class Outbox:
 
 def receive(
     engine: Engine, senders: int, timeout: float, cancelled: Callable[[], bool]
-) -> Iterator[list[tuple[Header, torch.Tensor]]]:
+) -> Iterator[list[tuple[MessageHeader, torch.Tensor]]]:
     """All messages of one update to one server rank, several at a time. Each is valid until more are asked for."""
     finished = 0
     while not finished:
@@ -206,24 +208,16 @@ def receive(
         raise UpdateRefused(f"Only {finished} of {senders} trainer ranks finished the update.", Kind.PAYLOAD)
 
 
-def tensor_of(data: bytes) -> torch.Tensor:
-    return torch.from_numpy(np.frombuffer(bytearray(data), np.uint8))
-
-
-def _append(bucket: torch.Tensor, at: int, header: Header) -> int:
+def _append(bucket: torch.Tensor, at: int, header: MessageHeader) -> int:
     encoded = msgspec.msgpack.encode(header)
     tail = tensor_of(encoded + len(encoded).to_bytes(4))
     bucket[at : at + len(tail)] = tail
     return at + len(tail)
 
 
-def _header_of(message: torch.Tensor) -> Header:
+def _header_of(message: torch.Tensor) -> MessageHeader:
     length = int.from_bytes(message[-4:].cpu().numpy().tobytes())
     try:
-        return msgspec.msgpack.decode(message[-4 - length : -4].cpu().numpy().data, type=Header)
+        return msgspec.msgpack.decode(message[-4 - length : -4].cpu().numpy().data, type=MessageHeader)
     except msgspec.DecodeError as error:
         raise UpdateRefused(f"A message's header is damaged: {error}.", Kind.PAYLOAD) from error
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT

@@ -12,15 +12,15 @@ from typing import Any
 import huggingface_hub
 import torch
 
+from liveweights.core.peft import WEIGHT_FILES
 from liveweights.core.tensors import Bucket, Feed, Spec, buckets_of
-from liveweights.errors import Kind, UpdateRefused, some
+from liveweights.errors import Kind, UpdateRefused, first_line, some
 from liveweights.transport.mapped import MappedFile
 
 logger = logging.getLogger(__name__)
 
 # In order of preference. A Trainer's optimizer.pt and training_args.bin match none of them.
 _LAYOUTS = (("model.safetensors", "*.safetensors"), ("pytorch_model.bin", "pytorch_model*.bin"))
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # What a save of the whole model writes. Variants such as model.fp16.safetensors are other models on purpose.
 _SAVED_FILE = re.compile(r"(pytorch_)?model(\.safetensors)?([-_]\d+([-_]of[-_]\d+)?)?\.(safetensors|bin)")
 # Two saves are compared whole up to this size, and past it by evenly spaced runs of each tensor.
@@ -76,20 +76,25 @@ def read_specs(path: str | os.PathLike[str]) -> dict[str, Spec]:
 
 
 def locate(path: str, revision: str | None = None) -> Path:
+    choices = [[pattern, f"{main}.index.json", "config.json"] for main, pattern in _LAYOUTS]
+    return local_or_from_hub(path, "model", choices, revision)
+
+
+def local_or_from_hub(path: str, what: str, choices: list[list[str]], revision: str | None = None) -> Path:
+    """Each choice lists the files to download. The next is tried if its first pattern matches nothing."""
     local = Path(os.path.expanduser(path))
-    if path and local.exists():
+    if path and os.path.exists(local):
         return local
     if path.count("/") > 1 or not path[:1].isalnum():  # No name on the hub looks like that.
-        raise UpdateRefused(f"{path}: no such folder or file.", Kind.FILE)
+        raise UpdateRefused(f"{path:.1000}: no such folder or file.", Kind.FILE)
     try:
-        for main, pattern in _LAYOUTS:
-            wanted = [pattern, f"{main}.index.json", "config.json"]
-            folder = Path(huggingface_hub.snapshot_download(path, revision=revision, allow_patterns=wanted))
-            if any(folder.glob(pattern)):
+        for patterns in choices:
+            folder = Path(huggingface_hub.snapshot_download(path, revision=revision, allow_patterns=patterns))
+            if any(folder.glob(patterns[0])):
                 break
     except Exception as error:  # The hub client raises its own, httpx's and the system's errors.
-        reason = str(error).strip().partition("\n")[0]
-        raise UpdateRefused(f"{path}: no such folder, and no such model on the hub ({reason})", Kind.FILE) from error
+        message = f"{path:.1000}: no such folder, and no such {what} on the hub ({first_line(error)})"
+        raise UpdateRefused(message, Kind.FILE) from error
     return folder
 
 
@@ -99,7 +104,7 @@ def _weight_files(folder: Path) -> list[Path]:
     for main, pattern in _LAYOUTS:
         single, index = folder / main, folder / f"{main}.index.json"
         # macOS leaves a hidden "._" file beside each one that it copies.
-        files = sorted(f for f in folder.glob(pattern) if f.name not in _ADAPTER_FILES and not f.name.startswith("."))
+        files = sorted(f for f in folder.glob(pattern) if f.name not in WEIGHT_FILES and not f.name.startswith("."))
         # Saving again with another shard size removes the old shards, but neither an old index nor an old single file.
         if single in files and index.exists() and any("-of-" in file.name for file in files):
             raise UpdateRefused(
@@ -113,7 +118,7 @@ def _weight_files(folder: Path) -> list[Path]:
             return _shards(index)
         if files:
             return files
-    if any((folder / name).exists() for name in _ADAPTER_FILES):
+    if any((folder / name).exists() for name in WEIGHT_FILES):
         raise UpdateRefused(
             f"{folder} holds only a LoRA adapter. To serve it as one, give it a name with `adapter` or --adapter. "
             "Load it with PEFT and publish that model, which sends it merged, "
@@ -174,17 +179,17 @@ def _refuse_a_second_save(folder: Path, read: list[MappedFile], tensors: dict[st
         main = _LAYOUTS[first.suffix == ".bin"][0]
         first = index if (index := folder / f"{main}.index.json").exists() else first
     for path in sorted(set(folder.iterdir()) - {file.path for file in read}):
-        if not (path.name in _ADAPTER_FILES or _SAVED_FILE.fullmatch(path.name)):
+        if not (path.name in WEIGHT_FILES or _SAVED_FILE.fullmatch(path.name)):
             continue
         try:
             if path.stat().st_mtime_ns < newest:
-                if path.name in _ADAPTER_FILES:  # The weights may be its merge, or a copy may have changed the times.
+                if path.name in WEIGHT_FILES:  # The weights may be its merge, or a copy may have changed the times.
                     logger.warning("%s is read without %s, which is older.", first, path.name)
                 continue
             other = MappedFile(path)
         except (OSError, UpdateRefused):  # Such as a pointer that Git LFS has not fetched, which nobody could read.
             continue
-        if path.name in _ADAPTER_FILES:
+        if path.name in WEIGHT_FILES:
             if _is_trained(other.tensors):
                 raise UpdateRefused(
                     f"{folder} can be read in two ways: as the base weights in {first.name} alone, or with the adapter "

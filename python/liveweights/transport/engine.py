@@ -10,11 +10,11 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
-from liveweights.errors import Conflict
+from liveweights.core.pages import aligned
+from liveweights.errors import Conflict, first_line
 from liveweights.transport.groups import Group, GroupBroken
 from liveweights.transport.threads import never, within
 
-ALIGNMENT = 64
 _UNUSED_TAG = 1
 Wait = Callable[[float, Callable[[], bool]], None]
 """Waits for a transfer, given a timeout and a function that says whether to give up."""
@@ -79,7 +79,7 @@ class PointToPoint:
                 yield take(batch)
                 batch, at = {}, 0
             batch[peer] = self._buffer[at : at + length]
-            at += -(-length // ALIGNMENT) * ALIGNMENT
+            at += aligned(length)
         yield take(batch)
 
     def close(self) -> None:
@@ -120,5 +120,4 @@ def _broken_on_error() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, OSError, Conflict) as error:
-        reason = str(error).partition("\n")[0]
-        raise GroupBroken(f"A direct transfer failed: a peer died, froze or gave up ({reason}).") from None
+        raise GroupBroken(f"A direct transfer failed: a peer died, froze or gave up ({first_line(error)}).") from None

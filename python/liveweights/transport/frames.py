@@ -13,13 +13,14 @@ import torch
 from liveweights.core import kernels, table
 from liveweights.core.digest import FUSED_CAST
 from liveweights.core.manifest import MAX_AXES, Manifest
+from liveweights.core.pages import ALIGNMENT, aligned
 from liveweights.core.resident import Resident
-from liveweights.core.tensors import Bucket, Feed, NamedTensors, Packed, Patch, Spec, dtype_name, parse_dtype
+from liveweights.core.tensors import Bucket, Feed, NamedTensors, Packed, Patch, Spec, dtype_name, parse_dtype, tensor_of
 from liveweights.errors import Kind, UpdateRefused
 
 MAX_ENTRIES = 1024
 MAX_HEADER_BYTES = 2 << 20
-_ALIGNMENT, _TOO_LARGE = 64, 1 << 62
+_TOO_LARGE = 1 << 62
 # A delta is small, but applying it takes as long as its tensor is large. A frame is sent once its deltas stand for this
 # many bytes, so that the receiver works while the sender encodes more.
 _PATCHED_BYTES = 16 << 20
@@ -115,8 +116,7 @@ class Packer:
             self._add_many(*item)
         elif isinstance(item, Patch):
             self._patched += item.spec.nbytes
-            blob = torch.from_numpy(np.frombuffer(bytearray(item.blob), np.uint8))
-            self._add(item.name, item.spec, blob, torch.uint8, len(item.blob))
+            self._add(item.name, item.spec, tensor_of(item.blob), torch.uint8, len(item.blob))
         else:
             self._add(item.name, Spec(tuple(item.tensor.shape), item.dtype), item.tensor.contiguous(), item.dtype)
 
@@ -127,7 +127,7 @@ class Packer:
         if dtypes != own:
             casts[:] = [0 if a == b else 1 if (a, b) == FUSED_CAST else -1 for a, b in zip(own, dtypes, strict=True)]
         sizes, labels = tensors.sizes >> np.abs(casts), {dtype: dtype_name(dtype) for dtype in set(dtypes)}
-        padded, first = -(-sizes // _ALIGNMENT) * _ALIGNMENT, 0
+        padded, first = aligned(sizes), 0
         while first < len(dtypes):
             slot, header = self._open_slot(), self._header
             some = slice(first, first + MAX_ENTRIES - len(header.entries))
@@ -163,7 +163,7 @@ class Packer:
                 slot[offset : offset + count * size].view(dtype).copy_(source.detach().view(-1)[start : start + count])
             entry = FrameEntry(name, dtype_name(spec.dtype), spec.shape, offset, count * size, start, delta_bytes)
             self._header.entries.append(entry)
-            self._header.nbytes += -(-entry.nbytes // _ALIGNMENT) * _ALIGNMENT
+            self._header.nbytes += aligned(entry.nbytes)
             self._flush_if_full(slot)
             if (start := start + count) == total:
                 return
@@ -207,7 +207,7 @@ def unpack(frames: Iterable[tuple[Header, torch.Tensor]]) -> Feed:
                 raise UpdateRefused(f"The sender gave up: {header.error}", Kind.SENDER)
             feed.digest = header.digest
             if header.entries:
-                memory = slot[: min(header.nbytes, slot.numel()) // _ALIGNMENT * _ALIGNMENT]
+                memory = slot[: min(header.nbytes, slot.numel()) // ALIGNMENT * ALIGNMENT]
                 has_deltas = set(_column(header.entries, "delta_bytes")) != {None}
                 packed = _packed(header.entries, memory)
                 yield _with_deltas(header.entries, packed, blob) if has_deltas else packed

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from liveweights.errors import Conflict, Kind, UpdateRefused, some
+from liveweights.errors import Conflict, Kind, UpdateRefused, first_line, some
 from liveweights.protocol import MAX_GROUPS, Join
 from liveweights.transport.threads import never, within
 
@@ -224,9 +224,8 @@ class Groups:
             store = within(self.timeout, lambda: TCPStore(join.address, join.port, join.world_size, False, limit))
             return form_group(join, PrefixStore(join.group, store), rank, self.timeout, form)
         except (OSError, RuntimeError, ValueError) as error:
-            reason = str(error).partition("\n")[0]
             message = f"Group {join.group!r} did not form with {join.address}:{join.port} in {self.timeout:g} seconds"
-            raise UpdateRefused(f"{message}: {reason}", Kind.GROUP) from error
+            raise UpdateRefused(f"{message}: {first_line(error)}", Kind.GROUP) from error
 
     def _leave_dead_groups(self) -> None:
         """A trainer that was killed never destroys its group, and its successor wants the name."""

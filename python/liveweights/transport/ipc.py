@@ -13,9 +13,11 @@ from typing import Any
 import torch
 import zmq
 
+from liveweights.core import cuda
 from liveweights.core.tensors import Bucket, Feed, Piece, Spec, as_tensor
 from liveweights.errors import Conflict, Kind, UpdateRefused
 from liveweights.transport.tensor import Loads
+from liveweights.transport.threads import never
 
 _POLL_MILLISECONDS = 20
 _DEVICE_ARGUMENT = 6
@@ -52,8 +54,7 @@ def _buckets(peer: "_Peer", loads: Loads, device: torch.device, cancelled: Calla
             bucket: Bucket = [_piece(buffer, each) for each in listed]
         yield bucket
         # The answer lets the peer overwrite this half of its buffer.
-        if buffer.is_cuda:
-            torch.cuda.current_stream().synchronize()
+        cuda.synchronize(buffer.device)
 
 
 @contextlib.contextmanager
@@ -113,5 +114,5 @@ class _Peer:
     def finish(self, reply: bytes) -> None:
         """Answer whatever else comes, until the peer closes its socket."""
         with self._socket, self._departures, contextlib.suppress(UpdateRefused):
-            while self._must_reply or (self._is_connected and self.receive(lambda: False)):
+            while self._must_reply or (self._is_connected and self.receive(never)):
                 self.answer(reply)

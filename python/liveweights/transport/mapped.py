@@ -10,7 +10,7 @@ import torch
 
 from liveweights.core import sigbus
 from liveweights.core.tensors import Spec
-from liveweights.errors import Kind, UpdateRefused
+from liveweights.errors import Kind, UpdateRefused, first_line
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _DTYPES = {
@@ -60,8 +60,7 @@ class MappedFile:
             # By its descriptor, since the path may lead to another file by now.
             self.tensors, storages = load(f"/proc/self/fd/{self._descriptor}", self._opened.st_size)
         except Exception as error:  # torch.load has many error types for a damaged file.
-            reason = str(error).strip().partition("\n")[0]
-            message = f"{path} is cut short or is not a file of plain tensors ({reason})."
+            message = f"{path} is cut short or is not a file of plain tensors ({first_line(error)})."
             raise UpdateRefused(message, Kind.FILE) from error
         self._watch = sigbus.Watch(storages) if storages else None
 

@@ -18,8 +18,10 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from liveweights.core import cuda
+from liveweights.core.pages import aligned
 from liveweights.errors import Kind, UpdateRefused, some
-from liveweights.transport.engine import ALIGNMENT, Wait
+from liveweights.transport.engine import Wait
 from liveweights.transport.groups import Group, GroupBroken
 
 _POLL_SECONDS = 0.0005
@@ -117,15 +119,14 @@ class Nixl:
         for message in offered:
             if at + (nbytes := self._agent.offers[message].nbytes) <= len(self._buffer):
                 places[message] = self._buffer[at : at + nbytes]
-                at += -(-nbytes // ALIGNMENT) * ALIGNMENT
+                at += aligned(nbytes)
         if not places:
             raise GroupBroken(f"Rank {offered[0][0]} sent more than a buffer's {len(self._buffer)} bytes at once.")
         return places
 
     def _settle(self) -> None:
         """NIXL knows nothing of CUDA streams, so the kernels that fill or empty a buffer must have ended."""
-        if self._buffer.is_cuda:
-            torch.cuda.current_stream(self._buffer.device).synchronize()
+        cuda.synchronize(self._buffer.device)
 
     def _wait(self, late: Callable[[], Collection[int]], timeout: float, cancelled: Callable[[], bool]) -> None:
         """Until `late` names no rank."""

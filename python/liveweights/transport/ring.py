@@ -148,7 +148,7 @@ def _accept_into(readers: list[socket.SocketType], listener: Any) -> None:
 
 @contextlib.contextmanager
 def receive(
-    address: str, timeout: float, cancelled: Callable[[], bool], reader: Callable[..., "Reader"] | None = None
+    address: str, timeout: float, cancelled: Callable[[], bool], reader: Callable[..., "RingReader"] | None = None
 ) -> Iterator[Feed]:
     with socket.socket(socket.AF_UNIX) as sender:
         sender.settimeout(_POLL_SECONDS)
@@ -161,10 +161,10 @@ def receive(
             raise UpdateRefused(message, Kind.SENDER) from error
         if not _is_same_user(sender):
             raise UpdateRefused("Shared memory needs the sender and the server to run as one user.", Kind.SENDER)
-        yield unpack((reader or Reader)(sender, timeout, cancelled))
+        yield unpack((reader or RingReader)(sender, timeout, cancelled))
 
 
-class Reader:
+class RingReader:
     """A server rank's end of one update, on its helper thread. It owns that rank's mapping of the ring."""
 
     def __init__(self, sender: socket.socket, timeout: float, cancelled: Callable[[], bool]) -> None:

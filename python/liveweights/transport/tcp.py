@@ -7,9 +7,11 @@ to wait for. Then the frames flow, and the relay hangs up once its readers have 
 import socket
 import struct
 from collections.abc import Callable
+from datetime import timedelta
 
 import msgspec
 import torch
+from torch._C._distributed_c10d import TCPStore
 
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.transport.frames import MAX_HEADER_BYTES, Header, decode_header
@@ -24,6 +26,14 @@ def listen_for(host: str) -> socket.socket:
     """On the one address that leads to `host`."""
     address = address_toward(host)
     return socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+
+
+def host_store(toward: str, seconds: float) -> TCPStore:
+    """For a new process group. Given only a port, the store would listen on every interface."""
+    listener = listen_for(toward)
+    address, port = listener.getsockname()[:2]
+    timeout = timedelta(seconds=seconds)
+    return TCPStore(address, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def greet(relay: socket.socket, token: str) -> str:

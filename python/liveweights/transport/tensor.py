@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from liveweights.core import cuda
 from liveweights.core.tensors import Spec, as_tensor
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.transport.threads import never, within
@@ -29,7 +30,7 @@ def receive(
         tensors = _unwrap(_unflatten(payload) if flattened else payload, loads, pick)
         # Only the stream that opened a handle waits for the sender's writes, and staging reads on another.
         for device in {tensor.device for _, tensor in tensors if tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
+            cuda.synchronize(device)
         return tensors
 
     try:

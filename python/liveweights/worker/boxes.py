@@ -9,17 +9,17 @@ import torch
 
 from liveweights.core import delta, routes
 from liveweights.core.digest import Job, Region, scan
+from liveweights.core.pages import ALIGNMENT
 from liveweights.core.routes import WHOLE, Layout
 from liveweights.core.tensors import Bucket, Feed, Piece, parse_dtype
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.protocol import DirectSource
 from liveweights.transport import direct
-from liveweights.transport.direct import Entry, Header
-from liveweights.transport.engine import ALIGNMENT
+from liveweights.transport.direct import MessageEntry, MessageHeader
 from liveweights.transport.groups import Group, GroupBroken
 from liveweights.transport.threads import within
 from liveweights.worker.plan import Block, Plan, Share
-from liveweights.worker.staging import Box, ByPlan
+from liveweights.worker.staging import BlockBox, ByPlan
 from liveweights.worker.transaction import Transaction
 
 _NOTHING = Region.dense(0, 0)
@@ -33,7 +33,7 @@ def stage(source: DirectSource, group: Group, rank: int, transaction: Transactio
     rank, timeout, cancelled = source.senders + rank, min(timeout, source.timeout), transaction.cancelled.is_set
     if group.engine is None:
         direct.attach(group, source.engine, rank, direct.bucket_in_parts(1, group.device))
-    arrivals = Arrivals(transaction)
+    arrivals = Received(transaction)
     try:
         key, needs = direct.needs_key(source.serial, rank), arrivals.needs()
         within(timeout, lambda: group.store.set(key, needs), cancelled)  # type: ignore[arg-type]
@@ -50,7 +50,7 @@ def stage(source: DirectSource, group: Group, rank: int, transaction: Transactio
     transaction.stage(Feed(buckets=buckets()))
 
 
-class Arrivals:
+class Received:
     """Owns the record of the pieces that one rank has got in one transaction. It runs on the helper thread.
 
     A piece of one of the copy plan's blocks is staged here. A tensor without a plan comes whole, and goes through the
@@ -73,9 +73,9 @@ class Arrivals:
             _layouts[key] = self._plan, Layout.listing(regions).encode()
         return _layouts[key][1]
 
-    def take(self, messages: list[tuple[Header, torch.Tensor]]) -> Bucket:
+    def take(self, messages: list[tuple[MessageHeader, torch.Tensor]]) -> Bucket:
         """Stage the pieces of blocks, and return those of whole tensors."""
-        boxes, pieces, digests = list[Box](), list[Piece](), list[int]()
+        boxes, pieces, digests = list[BlockBox](), list[Piece](), list[int]()
         for header, message in messages:
             self._names = header.names or self._names
             for entry in header.entries:
@@ -112,7 +112,7 @@ class Arrivals:
                 raise _not_as_sent(name)
         transaction.wrote(in_boxes)
 
-    def _box(self, entry: Entry, number: int, data: torch.Tensor) -> Box:
+    def _box(self, entry: MessageEntry, number: int, data: torch.Tensor) -> BlockBox:
         name, region = entry.name, entry.region
         if name not in self._blocks:
             raise UpdateRefused(f"{name}: a piece came, but this rank has no copy plan of that name.", Kind.NAME)
@@ -132,7 +132,7 @@ class Arrivals:
             self._transaction.intake.patches += 1
             blob, data = data.cpu().numpy().tobytes(), _served(blocks[number], region)
             delta.apply(data.view(dtype), blob)
-        return Box(name, number, region, data.view(dtype))
+        return BlockBox(name, number, region, data.view(dtype))
 
     def _needed(self, name: str) -> Iterator[Region]:
         """A loader that copies a tensor to one place twice leaves two blocks, of which one needs the bytes."""

@@ -18,7 +18,7 @@ from liveweights.worker.plan_table import Rows
 from liveweights.worker.served import Served
 from liveweights.worker.shadow import Shadow
 from liveweights.worker.staging import BetweenSteps, ByPlan
-from liveweights.worker.twin import Group, Slot, Twin, Value
+from liveweights.worker.twin import ModelSlot, TensorGroup, Twin, Value
 from liveweights.worker.waiting import Waiting
 
 # What a loader gets between two forward steps, unless one group is larger: about 5 ms of copying on a CPU.
@@ -30,7 +30,7 @@ class _WithNumbers(Changes):
 
     def __init__(self, shadow: Shadow, storages: Sequence[torch.UntypedStorage], twin: Twin) -> None:
         super().__init__(shadow, storages)
-        self.numbers: dict[Slot, float] = {}
+        self.numbers: dict[ModelSlot, float] = {}
         self._twin = twin
 
     def exchange(self) -> None:
@@ -48,9 +48,9 @@ class ByTwin(ByPlan):
         super().__init__(served, shadow, between_steps)
         self.method, self.survey = served.method, served.survey
         self.waiting = Waiting(served.waiting.room, served.waiting.folder)
-        self._arrived: dict[Group, set[str]] = defaultdict(set)
-        self._ready: dict[Group, dict[str, torch.Tensor]] = {}
-        self._made: dict[Group, Digests | None] = {}
+        self._arrived: dict[TensorGroup, set[str]] = defaultdict(set)
+        self._ready: dict[TensorGroup, dict[str, torch.Tensor]] = {}
+        self._made: dict[TensorGroup, Digests | None] = {}
         """With the digests of the tensors that have no copy plan. None once something else has written there."""
         self._copied = np.zeros(len(self.plan.specs), np.bool_)
         """By tensor, whether the copy plan has written it since the twin last caught up."""
@@ -103,7 +103,7 @@ class ByTwin(ByPlan):
             for group, given in ready.items()
             for name in group.names
         ]
-        outputs: dict[Slot, Value] = {}
+        outputs: dict[ModelSlot, Value] = {}
         self.between_steps(lambda: outputs.update(self._twin.make(list(ready), tensors)))
         for group, given in ready.items():
             self._stage(group, outputs, given.keys())
@@ -138,7 +138,7 @@ class ByTwin(ByPlan):
             del self._arrived[group]
             self._queue(group)
 
-    def _queue(self, group: Group) -> None:
+    def _queue(self, group: TensorGroup) -> None:
         if sum(each.nbytes for each in self._ready) + group.nbytes > BATCH_BYTES:
             self.flush()
         self._ready[group] = self.waiting.take(group.names)
@@ -158,7 +158,7 @@ class ByTwin(ByPlan):
             if group.derives:
                 self._queue(group)
 
-    def _finish_group(self, group: Group, arrived: Set[str]) -> None:
+    def _finish_group(self, group: TensorGroup, arrived: Set[str]) -> None:
         if not arrived:
             return
         missing = [name for name in group.names if name not in arrived and name not in self.plan.blocks]
@@ -182,7 +182,7 @@ class ByTwin(ByPlan):
             whole.as_strided((rows, run), (stride, 1), offset).copy_(staged)
         return whole.view(spec.dtype).view(spec.shape)
 
-    def _stage(self, group: Group, outputs: dict[Slot, Value], given: Set[str]) -> None:
+    def _stage(self, group: TensorGroup, outputs: dict[ModelSlot, Value], given: Set[str]) -> None:
         made, staged = {}, set()
         for slot in group.outputs:
             if isinstance(value := outputs[slot], float):
@@ -199,7 +199,7 @@ class ByTwin(ByPlan):
             self._made[group] = digests = {name: self.waiting.digests.get(name) for name in given}
             self.put(*ledger.entry(group, list(made.values()), digests))
 
-    def _put_number(self, slot: Slot, number: float) -> None:
+    def _put_number(self, slot: ModelSlot, number: float) -> None:
         self._enter_writing()
         if isinstance(self.changes, _WithNumbers):
             self.changes.numbers[slot] = number

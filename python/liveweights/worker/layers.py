@@ -13,7 +13,7 @@ from liveweights.core.tensors import Spec
 from liveweights.worker.model import layout_of, span_of
 from liveweights.worker.plan import Block
 from liveweights.worker.trace import Trace, trace
-from liveweights.worker.twin import Slot, Twin
+from liveweights.worker.twin import ModelSlot, Twin
 
 _TOP = ""
 """Stands for the layer of all that is in no numbered one: embeddings, the last norm and the head."""
@@ -23,7 +23,7 @@ _NUMBERED = re.compile(r"(\d+:)?(.*?\.)??\d+(?=\.|$)")
 class Placed(NamedTuple):
     """A block whose `at` counts from the start of the tensor in `slot`, be that the twin's or the live one."""
 
-    slot: Slot
+    slot: ModelSlot
     block: Block
 
     def within(self, tensor: torch.Tensor) -> Block:
@@ -32,10 +32,10 @@ class Placed(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Routes:
+class LoaderRoutes:
     """Where one rank's loader takes each tensor."""
 
-    reached: dict[str, set[Slot]]
+    reached: dict[str, set[ModelSlot]]
     placed: dict[str, list[Placed]]
     """For the tensors that are only copied, to a slot that the live model has too."""
     computed: set[str]
@@ -55,9 +55,9 @@ class Layer:
     """Equal for layers that load alike."""
 
 
-def find_routes(twin: Twin, specs: Mapping[str, Spec], likely_unused: Set[str]) -> Routes:
+def find_routes(twin: Twin, specs: Mapping[str, Spec], likely_unused: Set[str]) -> LoaderRoutes:
     with twin.opened(twin.modules, hollow=True):
-        slots: dict[UntypedStorage, dict[Slot, torch.Tensor]] = defaultdict(dict)
+        slots: dict[UntypedStorage, dict[ModelSlot, torch.Tensor]] = defaultdict(dict)
         for slot, value in twin.values(twin.modules).items():
             if isinstance(value, torch.Tensor):
                 slots[value.untyped_storage()][slot] = value.detach()
@@ -67,10 +67,13 @@ def find_routes(twin: Twin, specs: Mapping[str, Spec], likely_unused: Set[str]) 
 
 
 def _routes(
-    twin: Twin, traced: Trace, slots: Mapping[UntypedStorage, dict[Slot, torch.Tensor]], foreign: set[UntypedStorage]
-) -> Routes:
+    twin: Twin,
+    traced: Trace,
+    slots: Mapping[UntypedStorage, dict[ModelSlot, torch.Tensor]],
+    foreign: set[UntypedStorage],
+) -> LoaderRoutes:
     homes = {storage: _homes(twin, tensors) for storage, tensors in slots.items()}
-    routes = Routes(reached={}, placed={}, computed=set(traced.computed), dtypes=traced.dtypes)
+    routes = LoaderRoutes(reached={}, placed={}, computed=set(traced.computed), dtypes=traced.dtypes)
     for name, storages in traced.reached.items():
         if storages <= foreign:
             routes.computed.discard(name)
@@ -93,9 +96,9 @@ def _routes(
     return routes
 
 
-def _homes(twin: Twin, tensors: Mapping[Slot, torch.Tensor]) -> list[tuple[Slot, int, int]]:
+def _homes(twin: Twin, tensors: Mapping[ModelSlot, torch.Tensor]) -> list[tuple[ModelSlot, int, int]]:
     """One slot for each place where the live model has a storage's bytes, with the range of them."""
-    homes: dict[object, list[tuple[Slot, int, int]]] = {}
+    homes: dict[object, list[tuple[ModelSlot, int, int]]] = {}
     for slot, live in twin.live_tensors(tensors).items():
         ours, theirs = span_of(tensors[slot]), span_of(live)
         if ours.stop - ours.start == theirs.stop - theirs.start and live.device == twin.device:
@@ -103,7 +106,7 @@ def _homes(twin: Twin, tensors: Mapping[Slot, torch.Tensor]) -> list[tuple[Slot,
     return [max(aliases, key=lambda home: home[2] - home[1]) for aliases in homes.values()]
 
 
-def cut(twin: Twin, specs: Mapping[str, Spec], routes: Routes, unrouted: Set[str]) -> list[Layer]:
+def cut(twin: Twin, specs: Mapping[str, Spec], routes: LoaderRoutes, unrouted: Set[str]) -> list[Layer]:
     """`unrouted` tensors are used in a way that the trace cannot follow, such as by `item()`."""
     modules = {name: {slot.path for slot in slots} for name, slots in routes.reached.items() if name in specs}
     paths_in: dict[str, list[str]] = defaultdict(list)
@@ -150,7 +153,7 @@ def _connected(links: Mapping[str, set[str]]) -> list[tuple[list[str], set[str]]
     return [(names, set(nodes)) for nodes, names in sets.items()]
 
 
-def _kind(twin: Twin, specs: Mapping[str, Spec], routes: Routes, names: list[str], paths: list[str]) -> Hashable:
+def _kind(twin: Twin, specs: Mapping[str, Spec], routes: LoaderRoutes, names: list[str], paths: list[str]) -> Hashable:
     number = {path: index for index, path in enumerate(paths)}
     tensors = tuple(
         (

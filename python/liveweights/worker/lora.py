@@ -17,6 +17,7 @@ from liveweights import ops
 from liveweights.core.digest import Region
 from liveweights.core.kernels import Array
 from liveweights.core.manifest import Manifest
+from liveweights.core.pages import aligned
 from liveweights.core.peft import AdapterConfig
 from liveweights.core.tensors import Bucket, Feed, Piece
 from liveweights.errors import Conflict, Kind, UpdateRefused, some
@@ -35,7 +36,6 @@ from liveweights.worker.staging import BetweenSteps, ByPlan
 from liveweights.worker.survey import Survey
 from liveweights.worker.transaction import Transaction
 
-_ALIGNMENT = 64
 _NO_SHADOW = Shadow(torch.device("cpu"), swaps=False)
 
 
@@ -246,7 +246,7 @@ class AdapterTransaction(Transaction):
     def _allocate(self, manifest: Manifest) -> AdapterVersion:
         dtype, starts, size = self._adapters.pool.dtype, {}, 0
         for name, spec in manifest.specs.items():
-            starts[name], size = size, size + -(-spec.numel // _ALIGNMENT) * _ALIGNMENT
+            starts[name], size = size, size + aligned(spec.numel)
         memory = torch.zeros(size, dtype=dtype, device="cpu")
         storage, tensors, blocks = memory.untyped_storage(), {}, {}
         for name, spec in manifest.specs.items():

@@ -15,7 +15,7 @@ from liveweights.worker.plan import Plan, Span
 from liveweights.worker.plan_table import PlanTable
 
 
-class Box(NamedTuple):
+class BlockBox(NamedTuple):
     """A region of a tensor that lies within `plan.blocks[name][block]`. `data` holds its rows, one after another."""
 
     name: str
@@ -48,7 +48,7 @@ def patched(patch: Patch, plan: PlanTable, staged: Changes | None, limit: int) -
             yield PatchedPart(block, (job.at, pitch, values.data_ptr(), pitch, *job.region, *key, 0), values)
 
 
-def box_rows(box: Box, plan: Plan) -> Iterator[tuple[int, tuple[int, ...]]]:
+def box_rows(box: BlockBox, plan: Plan) -> Iterator[tuple[int, tuple[int, ...]]]:
     """Each with the number of its block in the plan's table. A block that repeats another's place has none."""
     places = [(each.region, each.storage, each.at, each.pad) for each in plan.blocks[box.name]]
     if places.index(places[box.block]) < box.block:

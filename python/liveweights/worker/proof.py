@@ -12,11 +12,11 @@ from liveweights.errors import some
 from liveweights.worker.layers import Layer, Placed
 from liveweights.worker.model import fingerprints, span_of
 from liveweights.worker.plan import Block, Plan
-from liveweights.worker.twin import Group, Slot, Twin, Value
+from liveweights.worker.twin import ModelSlot, TensorGroup, Twin, Value
 
 # A prime, so that no two rows or shards of a tensor repeat each other.
 _NOISE = 1_048_573
-Prints = dict[Slot, object]
+Prints = dict[ModelSlot, object]
 
 
 class Unfit(Exception):
@@ -30,7 +30,7 @@ class _Trial:
     prints: Prints
     unplanned: Prints
     """Of the bytes that the copy plan does not write."""
-    misfits: set[Slot]
+    misfits: set[ModelSlot]
     copied: set[str]
 
 
@@ -50,14 +50,14 @@ class Proof:
         self._derived = {slot for slot in self._varying if first.unplanned[slot] != second.unplanned.get(slot)}
         self._misfits = first.misfits | second.misfits
 
-    def groups(self, unplanned: Set[str]) -> list[Group]:
+    def groups(self, unplanned: Set[str]) -> list[TensorGroup]:
         """The smallest groups that give what the whole layer gave, if the copy plan stages all but these names."""
         taken, outputs = self._with_neighbours(set(unplanned), self._derived)
         if not (taken or outputs):
             return []
         layer = self.layer
         free = set(layer.paths).difference(*(paths for _, paths in layer.clusters))
-        parts: list[tuple[list[str], set[str], set[Slot]]] = []
+        parts: list[tuple[list[str], set[str], set[ModelSlot]]] = []
         for names, paths in layer.clusters:
             made = self._made_by(names, paths | free) & outputs
             # A bias may keep the copy plan, and a sender may leave out the scales of activations.
@@ -74,7 +74,7 @@ class Proof:
             parts = [(layer.names, set(layer.paths), outputs)]
         return [self._group(*part, taken) for part in parts if part[2] or not taken.isdisjoint(part[0])]
 
-    def _group(self, names: list[str], paths: set[str], outputs: set[Slot], taken: set[str]) -> Group:
+    def _group(self, names: list[str], paths: set[str], outputs: set[ModelSlot], taken: set[str]) -> TensorGroup:
         derives = taken.isdisjoint(names)
         if not derives:
             if paths and not outputs:
@@ -82,7 +82,7 @@ class Proof:
             outputs = outputs | {slot for name in names for slot, _ in self._placed.get(name, ())}
         if misfits := outputs & self._misfits:
             raise Unfit(f"These are served in another layout than loading gives: {some(map(str, misfits))}.")
-        return Group(
+        return TensorGroup(
             names=tuple(names),
             paths=tuple(paths | {slot.path for slot in outputs}),
             outputs=tuple(sorted(outputs)),
@@ -90,7 +90,7 @@ class Proof:
             nbytes=sum(self._specs[name].nbytes for name in names),
         )
 
-    def _with_neighbours(self, taken: set[str], outputs: set[Slot]) -> tuple[set[str], set[Slot]]:
+    def _with_neighbours(self, taken: set[str], outputs: set[ModelSlot]) -> tuple[set[str], set[ModelSlot]]:
         """A storage is written by the twin or by the plan, never by both."""
         storages = {slot: each.untyped_storage() for slot, each in self._twin.live_tensors(self._varying).items()}
         held = {name: {storages.get(slot) for slot, _ in each} - {None} for name, each in self._placed.items()}
@@ -125,7 +125,7 @@ class Proof:
         copied = {name for name, each in blocks.items() if all(_holds(block, noise[name]) for block in each)}
         return _Trial(prints=prints, unplanned=unplanned, misfits=misfits, copied=copied)
 
-    def _made_by(self, names: list[str], paths: set[str]) -> set[Slot]:
+    def _made_by(self, names: list[str], paths: set[str]) -> set[ModelSlot]:
         """The slots that these tensors alone fill as the whole layer did."""
         try:
             with self._twin.opened(paths):
@@ -150,7 +150,7 @@ class Proof:
                 yield name, tensor if name in self._placed else tensor.clone()  # The loader may change it.
 
 
-def like(group: Group, proved: Layer, layer: Layer) -> Group:
+def like(group: TensorGroup, proved: Layer, layer: Layer) -> TensorGroup:
     """The same group in a layer of the same kind."""
     names, paths = (
         dict(zip(*pair, strict=True)) for pair in ((proved.names, layer.names), (proved.paths, layer.paths))
@@ -159,7 +159,7 @@ def like(group: Group, proved: Layer, layer: Layer) -> Group:
         group,
         names=tuple(names[name] for name in group.names),
         paths=tuple(paths[path] for path in group.paths),
-        outputs=tuple(Slot(paths[path], key) for path, key in group.outputs),
+        outputs=tuple(ModelSlot(paths[path], key) for path, key in group.outputs),
     )
 
 
@@ -174,11 +174,11 @@ def _pool(dtype: torch.dtype, seed: int) -> torch.Tensor:
     return (noise if dtype.is_floating_point else noise * 32).to(dtype)
 
 
-def _tensors(values: Mapping[Slot, Value]) -> dict[Slot, torch.Tensor]:
+def _tensors(values: Mapping[ModelSlot, Value]) -> dict[ModelSlot, torch.Tensor]:
     return {slot: each for slot, each in values.items() if isinstance(each, torch.Tensor) and not each.is_meta}
 
 
-def _prints(values: Mapping[Slot, Value]) -> Prints:
+def _prints(values: Mapping[ModelSlot, Value]) -> Prints:
     tensors = _tensors(values)
     hashes = zip(tensors, fingerprints(list(map(span_of, tensors.values()))), strict=True)
     return {**{slot: repr(each) for slot, each in values.items() if isinstance(each, float)}, **dict(hashes)}

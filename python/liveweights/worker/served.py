@@ -20,7 +20,7 @@ from liveweights.worker.ledger import CHANGED
 from liveweights.worker.model import Addresses, Model, fingerprint_of
 from liveweights.worker.plan import Share
 from liveweights.worker.survey import Survey
-from liveweights.worker.twin import Group
+from liveweights.worker.twin import TensorGroup
 from liveweights.worker.waiting import Waiting
 
 # They are answered as JSON, at about 20 bytes each.
@@ -56,7 +56,7 @@ class Served:
     unwritten: set[str] = field(default_factory=set)
     waiting: Waiting = field(default_factory=Waiting)
     """Tensors of unframed buckets that are loaded only together with others, which have not come yet."""
-    arrived: dict[Group, set[str]] = field(default_factory=lambda: defaultdict(set))
+    arrived: dict[TensorGroup, set[str]] = field(default_factory=lambda: defaultdict(set))
     """Their names, by the twin's groups."""
     unpacked: Addresses | None = None
     """Only without a twin. Set from the undoing of post-processing until it has run again, which it does once."""

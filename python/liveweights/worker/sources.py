@@ -13,6 +13,7 @@ from liveweights.ops import BucketSource, IpcSource, Source, StoredSource, Tenso
 from liveweights.protocol import DeviceRingSource, DirectSource, DiskSource, RingSource, StreamSource
 from liveweights.transport import broadcast, device_ring, disk, ipc, ring, tensor
 from liveweights.transport.groups import GroupBroken, Groups
+from liveweights.transport.threads import never
 from liveweights.worker import boxes
 from liveweights.worker.pull import store_feed
 from liveweights.worker.transaction import Transaction
@@ -56,7 +57,7 @@ class Sources:
             return
         with contextlib.suppress(UpdateRefused):
             if isinstance(source, BucketSource | StreamSource | IpcSource):
-                with self._open(source, lambda: False) as feed:
+                with self._open(source, never) as feed:
                     next(iter(feed.buckets), None)
                     raise UpdateRefused(reason)
 

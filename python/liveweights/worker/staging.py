@@ -17,13 +17,13 @@ from liveweights.states import Staged, advance
 from liveweights.worker.changes import Changes
 from liveweights.worker.intake import not_finite
 from liveweights.worker.model import span_of
-from liveweights.worker.parts import Box, PatchedPart, box_rows, patched
+from liveweights.worker.parts import BlockBox, PatchedPart, box_rows, patched
 from liveweights.worker.plan import Share, Span
 from liveweights.worker.plan_table import PlanTable, Rows
 from liveweights.worker.served import Served
 from liveweights.worker.shadow import Shadow
 
-__all__ = ["BetweenSteps", "Box", "ByPlan", "Staging"]
+__all__ = ["BetweenSteps", "BlockBox", "ByPlan", "Staging"]
 
 BetweenSteps = Callable[[Callable[[], None]], None]
 """Runs a function on the scheduler's thread, between two forward steps, and waits for it."""
@@ -225,7 +225,7 @@ class ByPlan(Staging):
     def write(self, pieces: list[Piece]) -> None:
         self._copy_by_plan(pieces)
 
-    def write_boxes(self, boxes: list[Box]) -> None:
+    def write_boxes(self, boxes: list[BlockBox]) -> None:
         """The caller sees to it that each element of a block comes exactly once in a transaction."""
         plan = self.plan.table
         tensors = plan.indices(box.name for box in boxes)

@@ -18,12 +18,12 @@ from liveweights.core.manifest import Manifest, is_plain_float, is_static_scale
 from liveweights.core.tensors import Spec
 from liveweights.errors import some
 from liveweights.protocol import Method
-from liveweights.worker.layers import Layer, Routes, cut, find_routes
+from liveweights.worker.layers import Layer, LoaderRoutes, cut, find_routes
 from liveweights.worker.ledger import Ledger
 from liveweights.worker.model import Model, storages_of
 from liveweights.worker.plan import Plan, share_out
 from liveweights.worker.proof import Proof, Unfit, like
-from liveweights.worker.twin import Group, Twin
+from liveweights.worker.twin import TensorGroup, Twin
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Survey:
     storages: Sequence[UntypedStorage]
     """What an update can change."""
     twin: Twin | None = None
-    groups: Sequence[Group] = ()
+    groups: Sequence[TensorGroup] = ()
     ledger: Ledger | None = None
     """For the tensors that the plan lacks, if there are any."""
 
@@ -54,7 +54,7 @@ class Survey:
         return cls(manifest=manifest, plan=Plan(manifest.specs, {}), method="in_place", storages=())
 
     @functools.cached_property
-    def group_of(self) -> dict[str, Group]:
+    def group_of(self) -> dict[str, TensorGroup]:
         return {name: group for group in self.groups for name in group.names}
 
     @functools.cached_property
@@ -63,7 +63,7 @@ class Survey:
         return frozenset(self.plan.blocks).difference(*(group.names for group in self.groups if not group.derives))
 
     @functools.cached_property
-    def makers(self) -> dict[UntypedStorage, list[Group]]:
+    def makers(self) -> dict[UntypedStorage, list[TensorGroup]]:
         """For each storage that the copy plan does not stage, the groups that do."""
         makers = defaultdict(list)
         for group in self.groups:
@@ -71,7 +71,7 @@ class Survey:
                 makers[storage].append(group)
         return dict(makers)
 
-    def outputs_of(self, group: Group) -> list[torch.Tensor]:
+    def outputs_of(self, group: TensorGroup) -> list[torch.Tensor]:
         return list(self.twin.live_tensors(group.outputs).values()) if self.twin else []
 
     @functools.cached_property
@@ -129,7 +129,7 @@ def _together(gather: Gather, work: Callable[[], T]) -> T:
 
 def _trace(
     twin: Twin, manifest: Manifest, gather: Gather, likely_unused: Set[str]
-) -> tuple[Manifest, Routes, set[str]]:
+) -> tuple[Manifest, LoaderRoutes, set[str]]:
     """Add what the trace shows: served dtypes, tensors that the loader ignores, and those that only a draft takes.
 
     Also returns the tensors that this rank uses, and that no rank was seen to put anywhere.
@@ -163,7 +163,7 @@ def _trace(
 
 
 def _prove(
-    twin: Twin, manifest: Manifest, routes: Routes, unrouted: set[str], gather: Gather, rank: int, by_twin: bool
+    twin: Twin, manifest: Manifest, routes: LoaderRoutes, unrouted: set[str], gather: Gather, rank: int, by_twin: bool
 ) -> Survey:
     specs = manifest.specs
     live = twin.live_tensors(twin.live)
@@ -209,7 +209,7 @@ def _aligned(layer: Layer, proof: Proof) -> list[tuple[str, str]]:
     return list(zip(layer.names, proof.layer.names, strict=True))
 
 
-def _groups(layers: list[tuple[Layer, Proof]], unplanned: Set[str]) -> list[Group]:
+def _groups(layers: list[tuple[Layer, Proof]], unplanned: Set[str]) -> list[TensorGroup]:
     groups, groups_of = [], functools.cache(Proof.groups)
     for layer, proof in layers:
         theirs = frozenset(ours for name, ours in _aligned(layer, proof) if name in unplanned)

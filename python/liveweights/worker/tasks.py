@@ -73,7 +73,7 @@ class Tasks:
             function, outcome = self._queued.get()
             try:
                 function()
-                self._synchronize()
+                cuda.synchronize(self.device)
                 outcome.set_result(None)
             except Exception as error:  # It belongs to the helper that asked.
                 outcome.set_exception(error)
@@ -117,7 +117,7 @@ class Tasks:
             try:
                 return work()
             finally:
-                self._synchronize()
+                cuda.synchronize(self.device)
 
         return self._pool.submit(synchronized)
 
@@ -126,7 +126,7 @@ class Tasks:
         if threading.current_thread() is self._owner:
             function()
             return
-        self._synchronize()
+        cuda.synchronize(self.device)
         outcome: Future[None] = Future()
         self._queued.put((function, outcome))
         os.eventfd_write(self.news, 1)
@@ -149,10 +149,6 @@ class Tasks:
             module = torch.get_device_module(self.device)
             module.set_device(self.device)
             module.set_stream(cuda.new_stream(self.device))
-
-    def _synchronize(self) -> None:
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).current_stream().synchronize()
 
 
 def _clear_frames(error: BaseException | None) -> None:

@@ -24,7 +24,7 @@ _HOLLOW_BUFFER_BYTES = 1 << 20
 _BUILDING = threading.Lock()
 
 
-class Slot(NamedTuple):
+class ModelSlot(NamedTuple):
     """Where a model holds a tensor or a number. A path such as "0:model.norm" starts with an index of `modules`."""
 
     path: str
@@ -35,12 +35,12 @@ Value = torch.Tensor | float
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Group:
+class TensorGroup:
     """Checkpoint tensors that the twin loads together, and what it makes of them on this rank."""
 
     names: tuple[str, ...]
     paths: tuple[str, ...]
-    outputs: tuple[Slot, ...]
+    outputs: tuple[ModelSlot, ...]
     derives: bool
     """The copy plan stages the tensors themselves, and the outputs are only computed from them, as `w_kc` is."""
     nbytes: int
@@ -94,11 +94,11 @@ class Twin:
         serving = {module for root in live.modules for module in root.modules()}
         self.modules = {path: each for path, each in _by_path(self.model.modules).items() if each not in serving}
         self.live = {
-            Slot(path, key): value
+            ModelSlot(path, key): value
             for path in self.modules.keys() & self._live_modules.keys()
             for key, value in _values(live, self._live_modules[path])
         }
-        self._live_slots: dict[str, list[Slot]] = defaultdict(list)
+        self._live_slots: dict[str, list[ModelSlot]] = defaultdict(list)
         for slot in self.live:
             self._live_slots[slot.path].append(slot)
         self._live_storages = set(all_storages(live.modules))
@@ -133,17 +133,17 @@ class Twin:
         """Post-process these modules, in the order of a cold start."""
         self.model.pack_only([module for path, module in self.modules.items() if path in paths])
 
-    def values(self, paths: Iterable[str]) -> dict[Slot, Value]:
+    def values(self, paths: Iterable[str]) -> dict[ModelSlot, Value]:
         """What these modules hold now, apart from what belongs to the live model."""
         return {
             slot: value
             for path in paths
             for key, value in _values(self.model, self.modules[path])
-            if (slot := Slot(path, key)) not in self.foreign
+            if (slot := ModelSlot(path, key)) not in self.foreign
             and (isinstance(value, float) or value.untyped_storage() not in self._live_storages)
         }
 
-    def make(self, groups: Sequence[Group], tensors: list[tuple[str, torch.Tensor]]) -> dict[Slot, Value]:
+    def make(self, groups: Sequence[TensorGroup], tensors: list[tuple[str, torch.Tensor]]) -> dict[ModelSlot, Value]:
         """Load and post-process. The loader may change the tensors, and the outputs may be views of them."""
         paths = {path for group in groups for path in group.paths}
         with self.opened(paths):
@@ -156,17 +156,17 @@ class Twin:
                 raise RuntimeError(f"Loading gave {slot.path}.{slot.key} another layout than the one that is served.")
         return outputs
 
-    def fits(self, slot: Slot, value: Value | None) -> bool:
+    def fits(self, slot: ModelSlot, value: Value | None) -> bool:
         """Whether the live model can take this value without a change of layout."""
         live = self.live.get(slot)
         if isinstance(value, torch.Tensor) and isinstance(live, torch.Tensor):
             return layout_of(value) == layout_of(live)
         return isinstance(value, float) and isinstance(live, float)
 
-    def live_tensors(self, slots: Iterable[Slot]) -> dict[Slot, torch.Tensor]:
+    def live_tensors(self, slots: Iterable[ModelSlot]) -> dict[ModelSlot, torch.Tensor]:
         return {slot: value for slot in slots if isinstance(value := self.live.get(slot), torch.Tensor)}
 
-    def served_in(self, paths: Iterable[str]) -> dict[Slot, torch.Tensor]:
+    def served_in(self, paths: Iterable[str]) -> dict[ModelSlot, torch.Tensor]:
         """The live tensors of these modules."""
         return self.live_tensors(slot for path in paths for slot in self._live_slots[path])
 
@@ -175,7 +175,7 @@ class Twin:
         held = (getattr(self.modules[path], key, None) for path, key in self.foreign)
         return {each.untyped_storage() for each in held if isinstance(each, torch.Tensor)}
 
-    def exchange_live_number(self, slot: Slot, number: float) -> float:
+    def exchange_live_number(self, slot: ModelSlot, number: float) -> float:
         attributes = vars(self._live_modules[slot.path])
         old, attributes[slot.key] = float(attributes[slot.key]), number
         return old
@@ -184,7 +184,9 @@ class Twin:
         """Post-processing changes attributes of the layer and of its quantization method, besides the tensors."""
         of_live = {id(value) for module in serving for value in vars(module).values()}
         holders: dict[int, Any] = {}
-        self._bindings: dict[UntypedStorage, list[tuple[Slot, dict[str, Any], str, torch.Tensor]]] = defaultdict(list)
+        self._bindings: dict[UntypedStorage, list[tuple[ModelSlot, dict[str, Any], str, torch.Tensor]]] = defaultdict(
+            list
+        )
         self._storages_of: dict[str, set[UntypedStorage]] = {path: set() for path in self.modules}
         for path, module in self.modules.items():
             for owner in (module, *self.model.methods(module)):
@@ -194,7 +196,7 @@ class Twin:
                 for key, value in holder.items():
                     if isinstance(value, torch.Tensor) and value.untyped_storage() not in self._live_storages:
                         storage = value.untyped_storage()
-                        self._bindings[storage].append((Slot(path, key), holder, key, _on(storage, value)))
+                        self._bindings[storage].append((ModelSlot(path, key), holder, key, _on(storage, value)))
                         self._storages_of[path].add(storage)
         self._state = [(holder, holder.copy()) for holder in holders.values()]
         self._initial = {each: as_bytes(each).clone() for each in self._bindings if each.device.type != "meta"}

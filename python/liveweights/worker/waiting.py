@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import torch
 
 from liveweights.core.digest import Job, scan
+from liveweights.core.pages import aligned
 from liveweights.core.tensors import Piece, Spec
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.worker.intake import not_finite
@@ -95,7 +96,7 @@ class Waiting:
             return torch.empty(spec.shape, dtype=spec.dtype, device=device)
         if len(self._file_left) < spec.nbytes:
             self._file_left = self._new_file(name, max(spec.nbytes, self.room))
-        memory, self._file_left = self._file_left[: spec.nbytes], self._file_left[spec.nbytes + -spec.nbytes % 64 :]
+        memory, self._file_left = self._file_left[: spec.nbytes], self._file_left[aligned(spec.nbytes) :]
         return memory.view(spec.dtype).view(spec.shape)
 
     def _new_file(self, name: str, nbytes: int) -> torch.Tensor:

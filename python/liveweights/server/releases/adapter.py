@@ -39,7 +39,7 @@ def _covers(given: str, need: str) -> bool:
     return need == given or need.startswith((f"{given}(", f"{given}."))
 
 
-class Adapters(list[Adapter]):
+class ReleaseAdapters(list[Adapter]):
     """The adapters of one module, in order. `uses` is what all of them need."""
 
     def __init__(self, *uses: str) -> None:

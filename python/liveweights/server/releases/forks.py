@@ -8,10 +8,10 @@ from typing import Any
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.server import probe
 from liveweights.server.needs import SCHEDULER, TOKENIZER
-from liveweights.server.releases.adapter import Adapters, put
+from liveweights.server.releases.adapter import ReleaseAdapters, put
 from liveweights.worker.manager import WeightManager
 
-ADAPTERS = Adapters()
+ADAPTERS = ReleaseAdapters()
 
 _DISPATCHER = f"{SCHEDULER}.init_request_dispatcher"
 

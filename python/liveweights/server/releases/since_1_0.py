@@ -18,10 +18,10 @@ from liveweights.server.needs import (
     TOKENIZER,
     UPDATER,
 )
-from liveweights.server.releases.adapter import Adapters, around, define, put
+from liveweights.server.releases.adapter import ReleaseAdapters, around, define, put
 from liveweights.worker.manager import WeightManager
 
-ADAPTERS = Adapters()
+ADAPTERS = ReleaseAdapters()
 
 
 @ADAPTERS.add(f"{SCHEDULER}._engine_paused", uses=[f"{SCHEDULER}.pause_state", "managers.scheduler:PauseState.paused"])

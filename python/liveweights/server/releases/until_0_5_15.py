@@ -31,11 +31,11 @@ from liveweights.server.needs import (
     each,
 )
 from liveweights.server.releases import spans_0_5_15
-from liveweights.server.releases.adapter import Adapters, around, define, post_route, put
+from liveweights.server.releases.adapter import ReleaseAdapters, around, define, post_route, put
 from liveweights.server.releases.until_0_5_20 import for_each_quant_method
 
 # Later releases have no `cur_batch`. Where one of them lacks a name, it has moved, and these would be wrong.
-ADAPTERS = Adapters(f"{SCHEDULER}.cur_batch")
+ADAPTERS = ReleaseAdapters(f"{SCHEDULER}.cur_batch")
 
 
 def _arguments() -> Any:

@@ -9,9 +9,9 @@ import msgspec
 from liveweights.control import stock
 from liveweights.server import probe
 from liveweights.server.needs import ENGINE, HTTP, LOADER, MESSAGES, PARALLEL, RUNNER, SCHEDULER, TOKENIZER, UPDATER
-from liveweights.server.releases.adapter import Adapters, around, define, post_route, put, remove_route
+from liveweights.server.releases.adapter import ReleaseAdapters, around, define, post_route, put, remove_route
 
-ADAPTERS = Adapters(f"{SCHEDULER}.ps")  # Later releases keep their ranks elsewhere.
+ADAPTERS = ReleaseAdapters(f"{SCHEDULER}.ps")  # Later releases keep their ranks elsewhere.
 
 Selector = Literal["target", "draft", "all"]
 _CHECK = f"{MESSAGES}:CheckWeightsReqInput"

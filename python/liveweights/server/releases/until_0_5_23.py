@@ -12,11 +12,11 @@ from typing import Any
 from liveweights.errors import UpdateRefused
 from liveweights.server import probe
 from liveweights.server.needs import CHANNELS, EXPORTER, RUNNER, SCHEDULER
-from liveweights.server.releases.adapter import Adapters, around, define, put
+from liveweights.server.releases.adapter import ReleaseAdapters, around, define, put
 
 # 1.0.1 has dropped this. Where a later release lacks a name, it has moved, and doing nothing would be wrong.
 _BEFORE_1_0 = "utils.auth:auth_level"
-ADAPTERS = Adapters(_BEFORE_1_0)
+ADAPTERS = ReleaseAdapters(_BEFORE_1_0)
 
 
 @ADAPTERS.add(f"{SCHEDULER}.send_control_output", uses=[f"{CHANNELS}.send_to_tokenizer"])
