@@ -7,6 +7,7 @@ import functools
 import importlib
 import itertools
 import logging
+import mmap
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,8 @@ logger = logging.getLogger(__name__)
 CPU = torch.device("cpu")
 DENSE, most_words = words.DENSE, words.most_words
 _MAX_THREADS, _ENTRIES_A_THREAD = 8, 1 << 16
+# Fewer would waste much of a page, and a process has only so many mappings.
+_ENTRIES_A_MAPPING = 1 << 14
 
 
 class Compared(NamedTuple):
@@ -76,9 +79,16 @@ def compare(table: Array, device: torch.device, room: int) -> Compared:
     if device.type != "cpu":
         return Compared(*_triton().compare(table, device, room))
     digests, finite, counts = (np.empty(len(table), dtype) for dtype in (np.uint64, np.bool_, np.int64))
-    entries = np.empty(max(0, min(room, most_words(table[:, ROWS] * table[:, RUN]).sum())), np.uint64)
+    limit = max(0, min(room, most_words(table[:, ROWS] * table[:, RUN]).sum()))
+    # From the heap, each step's journal would leave holes that the next one does not fit.
+    memory = mmap.mmap(-1, 8 * limit or 8, flags=mmap.MAP_PRIVATE)
+    entries = np.frombuffer(memory, np.uint64, limit)
     used = words.compare_rows(table, kernels.COEFFICIENTS, digests, finite, counts, entries)
-    return Compared(digests, finite, counts, torch.from_numpy(entries[:used].view(np.int64).copy()))
+    if used < _ENTRIES_A_MAPPING:
+        return Compared(digests, finite, counts, torch.from_numpy(entries[:used].view(np.int64).copy()))
+    del entries  # A mapping cannot shrink under a view.
+    memory.resize(8 * used)
+    return Compared(digests, finite, counts, torch.frombuffer(memory, dtype=torch.int64))
 
 
 def exchange(chunks: Sequence[torch.Tensor]) -> None:

@@ -1,6 +1,7 @@
 """Where the bytes of an update wait: in the journal, or in the shadow. After the commit the old bytes wait there."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterable, Sequence
 
@@ -19,6 +20,8 @@ from liveweights.worker.shadow import Shadow
 
 # Orders the bytes of all storages on one line. No storage has a terabyte.
 _STORAGE_SHIFT = 40
+# A journal's room is at most a quarter of the weights. This is twice that, since the share comes from a sample.
+_NEVER_FITS = 0.5
 
 
 class Changes:
@@ -43,11 +46,11 @@ class Changes:
 
     @property
     def in_shadow(self) -> list[UntypedStorage]:
-        return [self._storages[number] for number in np.flatnonzero(self._spares)]
+        return list(itertools.compress(self._storages, self._spares.tolist()))
 
     @property
     def size(self) -> JournalSize:
-        spilled = sum(storage.nbytes() for storage in self.in_shadow)
+        spilled = sum(map(UntypedStorage.nbytes, self.in_shadow))
         return JournalSize(words=self.journal.nbytes // ENTRY_BYTES, nbytes=self.journal.nbytes, spilled_bytes=spilled)
 
     def changed_bytes(self) -> float:
@@ -115,10 +118,14 @@ class Changes:
             self.journal.exchange()
             self.shadow.exchange(self.in_shadow)
 
-    def keep_for_rollback(self) -> None:
-        """After the commit. Starts moving the old weights out of the shadow, before the next update needs it."""
+    def keep_for_rollback(self, changed: float) -> None:
+        """After the commit. Starts moving the old weights out of the shadow, before the next update needs it.
+
+        `changed` is the share of the model's words that differ.
+        """
         self._written.clear()
-        self.shadow.lend(self)
+        self._has_tried_to_leave = changed > _NEVER_FITS
+        self.shadow.lend(self, leaves=not self._has_tried_to_leave)
 
     def leave_shadow(self) -> bool:
         """Try once to keep the old weights within a journal's room. Returns whether none are left in the shadow."""

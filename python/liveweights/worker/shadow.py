@@ -77,11 +77,12 @@ class Shadow:
         cuda.synchronize(self.device)  # The caller goes on to free the originals, which another stream may then reuse.
         return other
 
-    def lend(self, borrower: Borrower) -> None:
+    def lend(self, borrower: Borrower, leaves: bool) -> None:
         """Let a committed update keep the old weights here, until it has moved them out or the next one comes."""
         self.end_loan()
         self.borrower = borrower
-        self._in_background(borrower.leave_shadow)
+        if leaves:
+            self._in_background(borrower.leave_shadow)
 
     def given_back(self) -> None:
         """The borrower has left. After a sparse step, a server that journals has no use for the memory."""
