@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import compress, pairwise
+from itertools import chain, compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -32,15 +32,25 @@ class Resident:
     def of(cls, tensors: Mapping[str, torch.Tensor]) -> "Resident | None":
         """None unless all of them are such tensors, and none is empty. It runs no Python of its own for a tensor."""
         values = list(tensors.values())
-        if not values or not set(map(type, values)) <= _PLAIN or set(_each(values, "layout")) != {torch.strided}:
+        if not values or not set(map(type, values)) <= _PLAIN:
             return None
-        devices, addresses = set(_each(values, "device")), np.fromiter(map(torch.Tensor.data_ptr, values), np.int64)
-        if len(devices) > 1 or not addresses.all() or not all(map(torch.Tensor.is_contiguous, values)):
+        columns = (
+            map(torch.Tensor.data_ptr, values),
+            _each(values, "nbytes"),
+            map(torch.Tensor.is_contiguous, values),
+            _each(values, "device"),
+            map(spec_of, _each(values, "shape"), _each(values, "dtype")),
+        )
+        try:  # All columns in one pass, since most of the cost is fetching each tensor into the cache.
+            flat: list[Any] = list(chain.from_iterable(zip(*columns, strict=True)))
+        except RuntimeError:  # A sparse tensor has no address.
             return None
-        sizes = np.fromiter(_each(values, "nbytes"), np.int64)
-        if not sizes.all() or not table.runs_on(device := devices.pop()):
+        pointers, lengths, are_contiguous, devices, specs = (flat[at :: len(columns)] for at in range(len(columns)))
+        if not (all(pointers) and all(lengths) and all(are_contiguous)) or len(set(devices)) > 1:
             return None
-        specs = list(map(spec_of, _each(values, "shape"), _each(values, "dtype")))
+        if not table.runs_on(device := devices[0]):
+            return None
+        addresses, sizes = np.array(pointers, np.int64), np.array(lengths, np.int64)
         return cls(list(tensors), values, specs, addresses, sizes, device)
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
