@@ -13,7 +13,7 @@ T = TypeVar("T")
 # Of the process's main thread, which is the scheduler's. Sandboxes with a kernel of their own have no such file.
 _STATISTICS = Path("/proc/self/schedstat")
 # A helper rests for this many times as long as decoding was kept from a core during its last bucket.
-_REST = 8.0
+_REST = 12.0
 
 
 class Clocks(NamedTuple):
@@ -30,7 +30,7 @@ def read_clocks() -> Clocks:
 
 
 def rest_after(before: Clocks, after: Clocks) -> float:
-    """An update takes at most nine times as long for it. An idle scheduler mostly sleeps, and is not waited for."""
+    """An update takes at most thirteen times as long for it. An idle scheduler mostly sleeps, and is not waited for."""
     elapsed, running, waiting = (end - start for start, end in zip(before, after, strict=True))
     return _REST * min(waiting, elapsed) if running + waiting > elapsed / 2 else 0.0
 
@@ -43,6 +43,8 @@ def paced(buckets: Iterable[T]) -> Iterator[T]:
     before = read_clocks()
     for bucket in buckets:
         yield bucket
-        if seconds := rest_after(before, read_clocks()):
+        after = read_clocks()
+        if seconds := rest_after(before, after):
             time.sleep(seconds)
-        before = read_clocks()
+        # The sender refills the ring during the rest, so what decoding loses to that counts toward the next one.
+        before = read_clocks()._replace(waiting=after.waiting) if seconds else after
