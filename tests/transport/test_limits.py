@@ -18,6 +18,7 @@ from liveweights.core.manifest import MAX_AXES, Manifest
 from liveweights.core.tensors import Spec
 from liveweights.errors import UpdateRefused
 from liveweights.protocol import MAX_GROUPS, MAX_LABEL, MAX_NAME, MAX_PATH, MAX_TENSORS
+from liveweights.transport import adapter_folder
 from liveweights.transport.frames import MAX_ENTRIES, MAX_HEADER_BYTES, FrameEntry, Header
 from liveweights.transport.ring import SLOT_BYTES, Ring, RingSender
 from tests import toy
@@ -97,6 +98,11 @@ def test_labels(server):
 )
 def test_paths(server, path, words):
     assert_refused(server.post("/publish_weights", {"source": {"type": "disk", "path": path}}), words)
+
+
+def test_an_adapters_path_that_is_too_long():
+    with pytest.raises(UpdateRefused, match="File name too long"):
+        adapter_folder.describe("/" + "x" * 300)
 
 
 def test_bodies(server):

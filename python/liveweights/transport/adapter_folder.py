@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from liveweights.core.peft import CONFIG_FILE, WEIGHT_FILES
 from liveweights.errors import Kind, UpdateRefused
-from liveweights.transport.disk import local_or_from_hub
+from liveweights.transport.disk import file_errors, local_or_from_hub
 
 _TOKENS_FILE = "added_tokens.json"
 
@@ -21,9 +21,10 @@ class AdapterFolder(NamedTuple):
 
 def describe(path: str) -> AdapterFolder:
     """`path` may also be the file of tensors. Nothing of those is read."""
-    place = local_or_from_hub(path, "adapter", [[*WEIGHT_FILES, CONFIG_FILE, _TOKENS_FILE]])
-    folder = place.parent if place.is_file() else place
-    weights = next((place / name for name in WEIGHT_FILES if (place / name).is_file()), place)
+    with file_errors():
+        place = local_or_from_hub(path, "adapter", [[*WEIGHT_FILES, CONFIG_FILE, _TOKENS_FILE]])
+        folder = place.parent if place.is_file() else place
+        weights = next((place / name for name in WEIGHT_FILES if (place / name).is_file()), place)
     tokens = _read(folder / _TOKENS_FILE) or {}
     ids = {token: id for token, id in tokens.items() if isinstance(id, int)}
     return AdapterFolder(str(weights), _read(folder / CONFIG_FILE), ids)

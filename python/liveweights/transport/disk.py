@@ -36,7 +36,7 @@ class Checkpoint:
     """
 
     def __init__(self, path: str | os.PathLike[str], revision: str | None = None) -> None:
-        with _file_errors():
+        with file_errors():
             place = locate(os.fspath(path), revision)
             self._files = [MappedFile(file) for file in _weight_files(place)]
             self.tensors = _joined(self._files)
@@ -70,7 +70,7 @@ def receive(path: str | os.PathLike[str]) -> Feed:
 
 def read_specs(path: str | os.PathLike[str]) -> dict[str, Spec]:
     """Only names, shapes and dtypes. A second save in the folder is no obstacle: the preferred one is described."""
-    with _file_errors():
+    with file_errors():
         files = [MappedFile(file) for file in _weight_files(locate(os.fspath(path)))]
     return {name: Spec.of(tensor) for name, tensor in _joined(files).items()}
 
@@ -83,7 +83,7 @@ def locate(path: str, revision: str | None = None) -> Path:
 def local_or_from_hub(path: str, what: str, choices: list[list[str]], revision: str | None = None) -> Path:
     """Each choice lists the files to download. The next is tried if its first pattern matches nothing."""
     local = Path(os.path.expanduser(path))
-    if path and os.path.exists(local):
+    if path and local.exists():
         return local
     if path.count("/") > 1 or not path[:1].isalnum():  # No name on the hub looks like that.
         raise UpdateRefused(f"{path:.1000}: no such folder or file.", Kind.FILE)
@@ -145,7 +145,7 @@ def _shards(index: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def _file_errors() -> Iterator[None]:
+def file_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
