@@ -9,27 +9,33 @@ START = Clocks(now=100.0, running=7.0, waiting=3.0)
 
 
 @pytest.mark.parametrize(
-    "running, waiting, rest",
+    "elapsed, running, waiting, rest",
     [
-        pytest.param(1.0, 0.0, 0.0, id="decoding has a core of its own"),
-        pytest.param(0.75, 0.25, 3.0, id="it shares one"),
-        pytest.param(0.1, 0.3, 0.0, id="an idle scheduler on a busy host"),
-        pytest.param(0.0, 50.0, 12.0, id="a wait that began earlier"),
+        pytest.param(0.04, 0.04, 0.0, 0.0, id="decoding has a core of its own"),
+        pytest.param(0.04, 0.03, 0.01, 0.12, id="it shares one"),
+        pytest.param(0.04, 0.004, 0.012, 0.0, id="an idle scheduler on a busy host"),
+        pytest.param(0.04, 0.0, 50.0, 0.48, id="a wait that began earlier"),
+        pytest.param(15.0, 10.0, 5.0, 1.0, id="a slow sender"),
     ],
 )
-def test_a_helper_rests_as_long_as_decoding_needs(running, waiting, rest):
-    assert rest_after(START, Clocks(START.now + 1, START.running + running, START.waiting + waiting)) == rest
+def test_a_helper_rests_as_long_as_decoding_needs(elapsed, running, waiting, rest):
+    end = Clocks(START.now + elapsed, START.running + running, START.waiting + waiting)
+    assert rest_after(START, end) == pytest.approx(rest)
 
 
-def test_what_decoding_loses_during_a_rest_lengthens_the_next(monkeypatch, tmp_path):
-    # A bucket, a rest in which the sender takes half a second from decoding, and a bucket that takes nothing.
-    readings = iter([Clocks(0, 0, 0), Clocks(1, 0.75, 0.25), Clocks(4, 3.25, 0.75), Clocks(5, 4.25, 0.75), START])
-    rests = []
+def test_contention_that_is_not_the_updates_does_not_feed_on_the_rests(monkeypatch, tmp_path):
+    now, bucket, share = [0.0], 0.01, 0.08
+
+    def pass_time(seconds):
+        now[0] += seconds
+
     monkeypatch.setattr(pacing, "_STATISTICS", tmp_path)
-    monkeypatch.setattr(pacing, "read_clocks", readings.__next__)
-    monkeypatch.setattr(pacing, "time", SimpleNamespace(sleep=rests.append))
-    assert list(paced("ab")) == ["a", "b"]
-    assert rests == [3.0, 6.0]
+    monkeypatch.setattr(pacing, "read_clocks", lambda: Clocks(now[0], now[0] * (1 - share), now[0] * share))
+    monkeypatch.setattr(pacing, "time", SimpleNamespace(sleep=pass_time))
+    for _ in paced(range(100)):
+        pass_time(bucket)
+    # Each rest answers for one bucket and one refill.
+    assert now[0] / (100 * bucket) == pytest.approx(1 + 12 * 2 * share, rel=0.01)
 
 
 def test_the_clocks_are_the_main_threads():

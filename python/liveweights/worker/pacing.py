@@ -14,6 +14,8 @@ T = TypeVar("T")
 _STATISTICS = Path("/proc/self/schedstat")
 # A helper rests for this many times as long as decoding was kept from a core during its last bucket.
 _REST = 12.0
+# A sender gives up on a server that falls silent, and an abort waits for the rest to end.
+_LONGEST_REST_SECONDS = 1.0
 
 
 class Clocks(NamedTuple):
@@ -32,7 +34,8 @@ def read_clocks() -> Clocks:
 def rest_after(before: Clocks, after: Clocks) -> float:
     """An update takes at most thirteen times as long for it. An idle scheduler mostly sleeps, and is not waited for."""
     elapsed, running, waiting = (end - start for start, end in zip(before, after, strict=True))
-    return _REST * min(waiting, elapsed) if running + waiting > elapsed / 2 else 0.0
+    is_decoding = running + waiting > elapsed / 2
+    return min(_REST * min(waiting, elapsed), _LONGEST_REST_SECONDS) if is_decoding else 0.0
 
 
 def paced(buckets: Iterable[T]) -> Iterator[T]:
@@ -44,7 +47,18 @@ def paced(buckets: Iterable[T]) -> Iterator[T]:
     for bucket in buckets:
         yield bucket
         after = read_clocks()
-        if seconds := rest_after(before, after):
-            time.sleep(seconds)
-        # The sender refills the ring during the rest, so what decoding loses to that counts toward the next one.
-        before = read_clocks()._replace(waiting=after.waiting) if seconds else after
+        seconds = rest_after(before, after)
+        before = _rest(seconds, after, refill=after.now - before.now) if seconds else after
+
+
+def _rest(seconds: float, start: Clocks, refill: float) -> Clocks:
+    """Returns the clocks to count the next bucket from.
+
+    The sender refills the ring as the rest begins, so what decoding loses then counts toward the next rest. What it
+    loses later is not the update's doing.
+    """
+    time.sleep(min(seconds, refill))
+    lost = read_clocks().waiting - start.waiting
+    time.sleep(max(seconds - refill, 0))
+    end = read_clocks()
+    return end._replace(waiting=end.waiting - lost)
