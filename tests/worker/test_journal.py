@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -134,6 +136,16 @@ def test_a_failed_update_keeps_the_rollback_of_a_sparse_step(options, failure, d
     world.rollback()
     assert world.serves(A)
     assert world.status.digest == digest_of_checkpoint(A) == world.read()
+
+
+def test_a_failed_update_keeps_the_rollback_of_a_small_drafts_dense_step():
+    world = World(hidden=HIDDEN)
+    world.ranks[0].served["draft"] = dataclasses.replace(World().ranks[0].served["target"], role="draft")
+    world.update(toy.weights(1), role="draft")
+    world.begin()
+    world.stage(toy.weights(2, HIDDEN))
+    world.abort()
+    assert (world.state.can_rollback, world.state.rollback_lost) == (True, False)
 
 
 @ways

@@ -80,13 +80,13 @@ class World:
     def addresses(self):
         return [storage.data_ptr() for model in self.models for storage in all_storages(model.modules)]
 
-    def begin(self, partial=False, deferred=False, unframed=False, framing=Framing.PUBLISH):
+    def begin(self, partial=False, deferred=False, unframed=False, framing=Framing.PUBLISH, role="target"):
         state, writing = self.state, Writing.SHADOW
         if unframed:
             writing = Writing.UNFRAMED
-        elif state.weights != "ready" or state.models["target"].staging == "in_place":
+        elif state.weights != "ready" or state.models[role].staging == "in_place":
             writing = Writing.DEFERRED if deferred else Writing.LIVE
-        self.call(ops.Begin(id="id", framing=framing, writing=writing, partial=partial or unframed))
+        self.call(ops.Begin(id="id", role=role, framing=framing, writing=writing, partial=partial or unframed))
 
     def stage(self, buckets):
         buckets = list(pieces(buckets) if isinstance(buckets, dict) else buckets)

@@ -20,8 +20,6 @@ from liveweights.worker.shadow import Shadow
 
 # Orders the bytes of all storages on one line. No storage has a terabyte.
 _STORAGE_SHIFT = 40
-# A journal's room is at most a quarter of the weights. This is twice that, since the share comes from a sample.
-_NEVER_FITS = 0.5
 
 
 class Changes:
@@ -118,13 +116,11 @@ class Changes:
             self.journal.exchange()
             self.shadow.exchange(self.in_shadow)
 
-    def keep_for_rollback(self, changed: float) -> None:
-        """After the commit. Starts moving the old weights out of the shadow, before the next update needs it.
-
-        `changed` is the share of the model's words that differ.
-        """
+    def keep_for_rollback(self, changed_bytes: float) -> None:
+        """After the commit. Starts moving the old weights out of the shadow, before the next update needs it."""
         self._written.clear()
-        self._has_tried_to_leave = changed > _NEVER_FITS
+        # A step that is far too large is not searched. Its size comes from a sample, hence the margin.
+        self._has_tried_to_leave = changed_bytes > 2 * self.shadow.journal_room
         self.shadow.lend(self, leaves=not self._has_tried_to_leave)
 
     def leave_shadow(self) -> bool:

@@ -143,7 +143,7 @@ class Rank:
         if transaction.writing is Writing.SHADOW:
             changes = transaction.staging.changes
             self._undo = Undo(served, changes, changes.size, old)
-            changes.keep_for_rollback(transaction.changed or 0.0)
+            changes.keep_for_rollback((transaction.changed or 0.0) * served.nbytes)
         if not is_unframed:
             served.stop_waiting()
         self._forget_shared_digest(served)
