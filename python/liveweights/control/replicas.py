@@ -55,6 +55,7 @@ class Replicas:
         self.known: State | None = None
         self.releasing = False
         self._unavailable: str | None = None
+        self._manifests: dict[Role, ManifestInfo] = {}
 
     @property
     def unavailable(self) -> str | None:
@@ -82,8 +83,14 @@ class Replicas:
         return outcomes
 
     async def manifest(self, role: Role, adapter: ops.AdapterUpdate | None = None) -> ManifestInfo:
+        """A model's manifest never changes, and takes a scheduler time by the tensor, so it is fetched once."""
+        if adapter is None and role in self._manifests:
+            await self.call()  # Publishers find a frozen scheduler by this route.
+            return self._manifests[role]
         manifest = (await self.call(ops.Describe(role, adapter)))[0].manifest
         assert manifest is not None
+        if adapter is None:
+            self._manifests[role] = manifest
         return manifest
 
     async def evict_if_damaged(self) -> None:
