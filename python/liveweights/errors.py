@@ -3,6 +3,8 @@
 import enum
 from collections.abc import Iterable
 
+ROLLBACK_LOST = "cannot be rolled back: its step changed too much to be kept beside the update that failed."
+
 
 class Kind(enum.StrEnum):
     """The cause of an error. It equals its text, which is what a reply holds and a newer server may add to."""
@@ -106,6 +108,14 @@ def from_status(status_code: int, message: str, kind: str) -> LiveWeightsError:
 def root_cause(errors: Iterable[LiveWeightsError]) -> LiveWeightsError:
     """Of several ranks' errors. A sender that one rank refuses gives up on the others, which is not the cause."""
     return min(errors, key=lambda error: error.kind == Kind.SENDER)
+
+
+def annotate(error: Exception, note: str) -> None:
+    """Our own errors take it into their message, which is all that other ranks and logs get."""
+    if isinstance(error, LiveWeightsError):
+        error.args = (f"{error}\n{note}",)
+    else:
+        error.add_note(note)
 
 
 def some(names: Iterable[str], limit: int = 8) -> str:

@@ -32,6 +32,18 @@ def assert_serve(servers, seed, name="policy", base=0, config=CONFIG):
         assert (server.status()["adapters"][name]["version"], server.token(name)) == (str(seed), token)
 
 
+def test_a_refusal_does_not_speak_of_the_bases_lost_rollback(start, connect):
+    publisher = connect(start())
+    publish(publisher, 1)
+    publisher.publish(toy.weights(1))
+    with pytest.raises(UpdateRefused, match="cannot be rolled back"):
+        publisher.publish(toy.weights(2) | {toy.NORM: toy.weights(2)[toy.NORM] * torch.nan})
+    with pytest.raises(UpdateRefused, match="NaN") as raised:
+        tensors = toy_lora.weights(2)
+        publisher.publish(tensors | {A: tensors[A] * torch.nan}, adapter="policy", config=CONFIG)
+    assert "rolled back" not in str(raised.value)
+
+
 @pytest.mark.parametrize(("count", "transport"), [(1, "auto"), (2, "auto"), (2, "broadcast")])
 def test_publish_verify_roll_back_and_remove(start, connect, count, transport):
     publisher = connect(servers := start(count), transport=transport)

@@ -1,6 +1,7 @@
 """One call for many servers, none of which dies."""
 
 import time
+import traceback
 
 import pytest
 import torch
@@ -36,6 +37,20 @@ def test_every_call_covers_every_server(start, connect, transport):
 
     connect(servers[1:2]).publish({K: W0[K]}, "2", partial=True)
     assert publisher.verify(W2) == [K]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_error_in_the_trainer_says_that_it_cost_the_rollback(start, connect, count):
+    def tensors():
+        yield from big(0).items()
+        raise OSError("The trainer's disk failed.")
+
+    publisher = connect(start(count, hidden=HIDDEN))
+    publisher.publish(big(1))
+    with pytest.raises(Exception, match="disk failed") as raised:
+        publisher.publish(tensors())
+    assert publisher.status().rollback_lost
+    assert "".join(traceback.format_exception_only(raised.value)).count("cannot be rolled back") == 1
 
 
 def test_a_lone_server_takes_two_calls(start, connect):

@@ -16,7 +16,7 @@ from liveweights.control.metrics import Collector
 from liveweights.control.repeats import Repeats
 from liveweights.control.replicas import Link, Replicas
 from liveweights.control.stock_calls import StockCalls
-from liveweights.errors import Conflict, Kind, LiveWeightsError, UpdateRefused, encodable
+from liveweights.errors import ROLLBACK_LOST, Conflict, Kind, LiveWeightsError, UpdateRefused, encodable
 from liveweights.protocol import Digests, Done, OfRole, Status, parse_tags
 from liveweights.settings import Settings
 from liveweights.states import Phase
@@ -55,8 +55,8 @@ class Service:
                 label = f' at version "{old.version}"' if old and old.version is not None else ""
                 serving = f"The adapter {adapter!r} is still being served{label}." if old else ""
             note = "" if error.kind == Kind.ASLEEP else self.replicas.unavailable or serving
-            if state.rollback_lost:
-                note += " It cannot be rolled back: its step changed too much to be kept beside the update that failed."
+            if state.rollback_lost and adapter is None:
+                note += f" It {ROLLBACK_LOST}"
             raise type(error)(f"{error} {note}".strip(), error.kind) from None
 
     async def pause(self, mode: str, pause: Callable[[], Awaitable[None]]) -> None:

@@ -9,7 +9,16 @@ from typing import Self
 import msgspec
 
 from liveweights import protocol
-from liveweights.errors import Conflict, Kind, LiveWeightsError, ServerUnavailable, UpdateRefused, some
+from liveweights.errors import (
+    ROLLBACK_LOST,
+    Conflict,
+    Kind,
+    LiveWeightsError,
+    ServerUnavailable,
+    UpdateRefused,
+    annotate,
+    some,
+)
 from liveweights.protocol import AbortRequest, Done, PublishOptions, Receipt, RingSource, Role, Status, StreamSource
 from liveweights.trainer.client import STREAM_BROKE, Quorum, Server, Targets, commonest, on_each, poll
 from liveweights.transport.threads import spawn
@@ -18,8 +27,8 @@ RETRYABLE = (Kind.BASE, Kind.DIGEST, *STREAM_BROKE)
 """The kinds of refusal after which a server may still take the whole weights."""
 STREAM_SECONDS = 86400.0
 """The timeout of a request that lasts as long as the stream. The stream's steps have deadlines of their own."""
-_INTERRUPT_SECONDS = 2.0
-"""After Ctrl-C, how long the servers have to hear of it."""
+_BRIEF_SECONDS = 2.0
+"""How long servers are waited for when the outcome no longer depends on them, as after Ctrl-C."""
 _DAMAGED = "A server that was written in place answers 503 until a whole update succeeds."
 
 
@@ -41,6 +50,15 @@ class Rolling:
 def staging_of(status: Status, role: Role) -> str:
     """How the server would stage an update now."""
     return status.models[role].staging if status.weights == "ready" and role in status.models else "in_place"
+
+
+def note_lost_rollbacks(error: Exception, targets: Targets) -> None:
+    """A server's refusal says so itself. An error that arose in the trainer, in the middle of a stream, does not."""
+    if ROLLBACK_LOST in str(error):
+        return
+    statuses = poll((server for server in targets if targets[server].can_rollback), _BRIEF_SECONDS)
+    if lost := [server.url for server, now in statuses.items() if isinstance(now, Status) and now.rollback_lost]:
+        annotate(error, f"The version on {some(lost)} {ROLLBACK_LOST}")
 
 
 class Votes:
@@ -103,7 +121,7 @@ class Votes:
     def abandon(self) -> None:
         """After Ctrl-C: abort everywhere, and wait only a moment for that."""
         abort = "/abort_weight_update", AbortRequest(self._options.transaction), Done, self.quorum.patience
-        wait([spawn(server.call, *abort) for server in self._targets], _INTERRUPT_SECONDS)
+        wait([spawn(server.call, *abort) for server in self._targets], _BRIEF_SECONDS)
 
     def _publish(self, server: Server, body: protocol.Publish) -> None:
         answer: Receipt | LiveWeightsError
@@ -152,13 +170,9 @@ class Decision:
         self._ended.set()
         if isinstance(error, Exception):
             if damaged := self._abort_the_rest():
-                note = f"The abort has damaged {some(server.url for server in damaged)}. {_DAMAGED}"
-                if isinstance(error, LiveWeightsError):
-                    error.args = (f"{error}\n{note}",)
-                else:
-                    error.add_note(note)
+                annotate(error, f"The abort has damaged {some(server.url for server in damaged)}. {_DAMAGED}")
         elif error is not None:
-            wait([spawn(self._end_after_interrupt, server) for server in self._targets], _INTERRUPT_SECONDS)
+            wait([spawn(self._end_after_interrupt, server) for server in self._targets], _BRIEF_SECONDS)
 
     def agreeing(self, votes: Mapping[Server, Receipt], digest: str | None = None) -> list[Server]:
         """The servers that staged `digest`, or else what most did. The others fail: a label never names two models."""

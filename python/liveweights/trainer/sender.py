@@ -19,7 +19,7 @@ from liveweights.trainer.catchup import Goal, catch_up
 from liveweights.trainer.channels import Channels, Transport
 from liveweights.trainer.chooser import Chooser
 from liveweights.trainer.client import Quorum, Server, Targets, commonest, frozen
-from liveweights.trainer.decision import Decision, Rolling, staging_of
+from liveweights.trainer.decision import Decision, Rolling, note_lost_rollbacks, staging_of
 from liveweights.trainer.direct import Direct, Offer
 from liveweights.trainer.frozen import leaves_out, warn_if_never_loaded
 from liveweights.trainer.publication import Publication, Specs, checked
@@ -143,6 +143,13 @@ class Sender:
 
     def send(self, update: Publication) -> Receipt:
         """Stage the update on every server, and commit it if enough of them vote for it."""
+        try:
+            return self._send(update)
+        except Exception as error:
+            note_lost_rollbacks(error, {} if update.options.adapter else update.targets)
+            raise
+
+    def _send(self, update: Publication) -> Receipt:
         quorum, adapter, stage = update.quorum, None, self._stage
         if update.options.adapter:
             update.copy(functools.partial(copied, update.manifest))
