@@ -185,7 +185,7 @@ def held():
         (2, None, None, 25),
         (2, None, Rolling(check=bool), 15),
         pytest.param(2, None, None, 300, marks=pytest.mark.slow),
-        pytest.param(2, "b", None, 40, marks=pytest.mark.slow),
+        pytest.param(2, "b", None, 300, marks=pytest.mark.slow),
         pytest.param(1, "b", None, 40, marks=pytest.mark.slow),
     ],
 )

@@ -83,6 +83,7 @@ class Channels:
         try:
             try:
                 with contextlib.ExitStack() as stack:
+                    stack.callback(self._relays.close)
                     sinks = [stack.enter_context(opening) for opening in self._open(targets, votes, device)]
                     started, tee = time.perf_counter(), _Tee(sinks)
                     _pack(Packer(tee), items, digest, votes)

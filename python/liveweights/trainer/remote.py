@@ -47,17 +47,27 @@ class Relays:
 
     @contextlib.contextmanager
     def open(self, targets: Targets, votes: Votes) -> Iterator[Self]:
+        """The caller must `close`. Ctrl-C can come before this block's own exit has been arranged."""
         nodes: dict[str | None, list[Server]] = defaultdict(list)
         for server, status in targets.items():
             nodes[status.host].append(server)
-        starting = {spawn(_start_relay, servers, votes): servers for servers in nodes.values()}
-        self._relays = {relay: servers for start, servers in starting.items() if (relay := start.result())}
-        self._votes, self.bytes_sent = votes, 0
-        try:
-            yield self
-        finally:
-            while self._relays:
-                self._relays.popitem()[0].close()
+        self.close()  # Ctrl-C may have cut the last update's short.
+        self._votes, self.bytes_sent, relays = votes, 0, self._relays
+
+        def start(servers: list[Server]) -> None:
+            if relay := _start_relay(servers, votes):
+                relays[relay] = servers
+                if relays is not self._relays:  # The update has ended meanwhile.
+                    relay.close()
+
+        for starting in [spawn(start, servers) for servers in nodes.values()]:
+            starting.result()
+        yield self
+
+    def close(self) -> None:
+        relays, self._relays = self._relays, {}
+        while relays:
+            relays.popitem()[0].close()
 
     def slot(self) -> torch.Tensor:
         return self._slot
