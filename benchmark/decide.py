@@ -45,7 +45,7 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with contextlib.ExitStack() as stack:
         nursery = stack.enter_context(contextlib.closing(Nursery()))
-        hosts = [nursery.fork("servers", count=IN_A_PROCESS) for _ in range(max(SIZES) // IN_A_PROCESS)]
+        hosts = [nursery.fork("servers", count=IN_A_PROCESS, quiet=True) for _ in range(max(SIZES) // IN_A_PROCESS)]
         # Every size is spread over as many processes as it can be.
         urls = [url for row in zip(*(host.url.split() for host in hosts), strict=True) for url in row]
         fleets = {size: stack.enter_context(Publisher([Timed(url) for url in urls[:size]])) for size in SIZES}

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -73,7 +74,9 @@ def _announce(url=""):
     print(json.dumps([os.getpid(), url]), file=_replies, flush=True)
 
 
-def _servers(count=1, **arguments):
+def _servers(count=1, quiet=False, **arguments):
+    if quiet:
+        logging.disable(logging.WARNING)
     # Uvicorn wakes ten times a second to see if it should exit. These are killed, and hundreds would fill a core.
     uvicorn.Server.main_loop = lambda _: asyncio.Event().wait()
     _announce(" ".join(StandIn(**arguments).url for _ in range(count)))
