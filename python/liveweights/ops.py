@@ -99,7 +99,7 @@ class Stage(Op):
 
 
 class Discard(Op):
-    """Take what a refused sender is sending, so that it is not left waiting."""
+    """Take what a refused sender is sending, so that it is not left waiting or holding memory."""
 
     source: Source
 

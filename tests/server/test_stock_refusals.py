@@ -2,7 +2,9 @@
 
 import base64
 import contextlib
+import os
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ from tests.server.stock import (
     ranks,
     refused,
 )
+from tests.waiting import until
 
 
 def spoiled(tensor, value, at=-1):
@@ -161,6 +164,22 @@ def test_a_handle_to_memory_that_is_gone(server, b):
         pickle.loads(payloads[-1])
     with unchanged(server):
         refused(send_bytes(server, payloads), "serialized_named_tensors")
+
+
+@each_tp
+@pytest.mark.parametrize("route", ["tensor", "flat-tensor"])
+def test_a_bucket_that_is_refused_unread_gives_its_memory_back_to_the_sender(server, b, route):
+    def shared():
+        return set(Path("/dev/shm").glob(f"torch_{os.getpid()}_*"))
+
+    before, sender = shared(), connect(server, route)
+    with unchanged(server):
+        refused(sender.send({NORM: b.tensors[NORM].clone()}, weight_version="x" * 10_000), "weight_version")
+        server.ok("/begin_weight_update")
+        server.ok("/abort_weight_update")
+        refused(sender.send({NORM: b.tensors[NORM].clone()}), "is over")
+        server.post("/end_weight_update")
+    until(lambda: shared() <= before, 20)
 
 
 @each_tp

@@ -87,10 +87,11 @@ class AdapterNames:
         await self._load(adapter, DiskSource(path=folder.weights), path, client)
 
     async def _load(self, adapter: ops.AdapterUpdate, source: ops.Source, path: str, client: str) -> None:
-        if not (name := adapter.name):
-            raise UpdateRefused("lora_name is empty.")
         await self._replicas.state()
-        if name in self.paths:
+        if not (name := adapter.name) or name in self.paths:
+            await self._replicas.call(ops.Discard(source))
+            if not name:
+                raise UpdateRefused("lora_name is empty.")
             raise UpdateRefused(
                 f"Failed to load LoRA adapter {name:.300} because it is already loaded. "
                 "Publisher.publish(adapter=...) replaces one.",

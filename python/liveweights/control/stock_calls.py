@@ -73,7 +73,7 @@ class StockCalls:
 
     async def refuse(self, source: ops.Source | None, error: UpdateRefused, client: str) -> None:
         """For a call that is refused before it gets to the schedulers. `source` is None if it could not be read."""
-        if isinstance(source, ops.BucketSource | ops.IpcSource):
+        if isinstance(source, ops.Part | ops.IpcSource):
             await self._replicas.call(ops.Discard(source))
         session, is_part = self.session, isinstance(source, ops.Part | None)
         if not session and is_part and self._replicas.link.paused:

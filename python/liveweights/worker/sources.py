@@ -52,11 +52,11 @@ class Sources:
                 transaction.stage(feed)
 
     def discard(self, source: Source, reason: str) -> None:
-        """Receive and drop what a refused sender is sending, so that it leaves its collective."""
-        if isinstance(source, DirectSource):  # Its senders have not begun, and the publisher stops them.
-            return
+        """Receive and drop what a refused sender is sending, so that it leaves its collective or regains its memory."""
         with contextlib.suppress(UpdateRefused):
-            if isinstance(source, BucketSource | StreamSource | IpcSource):
+            if isinstance(source, TensorSource):  # torch keeps shared memory until each handle to it has been opened.
+                self._tensors(source, never)
+            elif isinstance(source, BucketSource | StreamSource | IpcSource):
                 with self._open(source, never) as feed:
                     next(iter(feed.buckets), None)
                     raise UpdateRefused(reason)
@@ -109,14 +109,10 @@ class Sources:
         load_format = source.load_format
         if source.is_custom and load_format not in self.custom_loaders:
             known = ", ".join(["direct", "flattened_bucket", *self.custom_loaders])
-            raise UpdateRefused(
-                f"Unknown load_format {load_format!r:.200}; expected none, or one of {known}.", Kind.FORMAT
-            )
-        flattened = load_format == "flattened_bucket"
-        loads = (lambda payload: dict(self.loads(payload)).items()) if source.is_mapping else self.loads
-        tensors = tensor.receive(
-            source.payloads, flattened, loads, self._pick, self.timeout, cancelled=transaction.cancelled.is_set
-        )
+            message = f"Unknown load_format {load_format!r:.200}; expected none, or one of {known}."
+            self.discard(source, message)
+            raise UpdateRefused(message, Kind.FORMAT)
+        tensors = self._tensors(source, transaction.cancelled.is_set)
         if load_format == "direct":
             transaction.stage_parameters(tensors)
         elif load_format is not None and load_format in self.custom_loaders:
@@ -124,6 +120,11 @@ class Sources:
             transaction.stage_custom(lambda model: loader(model, on_device), [name for name, _ in tensors])
         else:
             transaction.stage(Feed(buckets=buckets_of(tensors), specs={n: Spec.of(t) for n, t in tensors}))
+
+    def _tensors(self, source: TensorSource, cancelled: Callable[[], bool]) -> list[tuple[str, torch.Tensor]]:
+        flattened = source.load_format == "flattened_bucket"
+        loads = (lambda payload: dict(self.loads(payload)).items()) if source.is_mapping else self.loads
+        return tensor.receive(source.payloads, flattened, loads, self._pick, self.timeout, cancelled=cancelled)
 
     def _pick(self, payloads: list[bytes]) -> bytes:
         if len(payloads) not in (self.tp_size, self.tp_size * self.replicas):
