@@ -30,7 +30,9 @@ def float32_in_a_shadow(folder):
 
 def fp8_in_the_journal(folder):
     versions = [QuantizedVersion(folder / str(index), "qwen3", index // 2, "fp8-block") for index in range(4)]
-    return _leg(folder, versions, 0.25, "--dtype=bfloat16", env={"LIVEWEIGHTS_SHADOW": "journal"})
+    # Where oneDNN does bf16, it compiles and keeps a kernel for each size of batch, which would look like a leak.
+    env = {"LIVEWEIGHTS_SHADOW": "journal", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    return _leg(folder, versions, 0.25, "--dtype=bfloat16", env=env)
 
 
 def _leg(folder, versions, tolerance, *flags, env=None):
