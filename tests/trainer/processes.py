@@ -87,7 +87,8 @@ def _publisher(urls, point, transport="auto"):
     """Publishes `big(1)` as "1", and stops itself at the point, for its owner to kill."""
 
     def halt(*_):
-        os.kill(os.getpid(), signal.SIGSTOP)
+        # To this thread. Sent to the process, it may go to another, and this one runs on for a moment.
+        signal.raise_signal(signal.SIGSTOP)
 
     _announce()
     servers, weights, rolling = [Watched(url) for url in urls], big(1), Rolling()
