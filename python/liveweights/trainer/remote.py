@@ -51,7 +51,7 @@ class Relays:
         nodes: dict[str | None, list[Server]] = defaultdict(list)
         for server, status in targets.items():
             nodes[status.host].append(server)
-        self.close()  # Ctrl-C may have cut the last update's short.
+        self.close()  # Ctrl-C may have come before the last update closed its streams.
         self._votes, self.bytes_sent, relays = votes, 0, self._relays
 
         def start(servers: list[Server]) -> None:

@@ -52,7 +52,10 @@ class Sources:
                 transaction.stage(feed)
 
     def discard(self, source: Source, reason: str) -> None:
-        """Receive and drop what a refused sender is sending, so that it leaves its collective or regains its memory."""
+        """Receive and drop what a refused sender is sending, so that it leaves its collective or regains its memory.
+
+        Direct senders need nothing: they have not begun, and the publisher stops them.
+        """
         with contextlib.suppress(UpdateRefused):
             if isinstance(source, TensorSource):  # torch keeps shared memory until each handle to it has been opened.
                 self._tensors(source, never)
