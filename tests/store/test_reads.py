@@ -5,6 +5,8 @@ import itertools
 import os
 import random
 import resource
+import subprocess
+import sys
 import tempfile
 import threading
 import uuid
@@ -56,6 +58,39 @@ def test_a_file_is_fetched_once_in_any_order_and_in_parallel(monkeypatch):
 
     assert len(list(ranges.read_spans(read, spans))) == 640
     assert sorted(requests) == [(start, start + 100) for start in range(0, 6400, 100)]
+
+
+READS_AMONG_MANY_THREADS = """
+import sys, threading, time
+import psutil
+from liveweights.store.backend import Backend
+from liveweights.store.ranges import RANGE_BYTES, read_spans
+from liveweights.store.spool import Spool
+
+def anonymous():
+    return (info := psutil.Process().memory_info()).rss - info.shared
+
+for _ in range(32):
+    threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+spans = [("file", start, start + (1 << 20)) for start in range(0, 4 * RANGE_BYTES, 1 << 20)]
+for backend in (Backend(sys.argv[1], {}), Backend("memory://store", {})):
+    backend.write("file", bytes(4 * RANGE_BYTES))
+    with (shared := Spool(backend)).hold():
+        for start in range(0, 4 * RANGE_BYTES, RANGE_BYTES):  # as another rank would have
+            shared.read("file", start, start + RANGE_BYTES)
+        before = anonymous()
+        for _ in range(8):
+            assert sum(map(len, read_spans(shared.read, spans))) == 4 * RANGE_BYTES
+        print((anonymous() - before) / RANGE_BYTES)
+"""
+
+
+def test_reading_leaves_no_ranges_behind_in_mallocs_arenas(tmp_path):
+    """A scheduler has more threads than arenas, so each new thread gets the next arena in turn."""
+    env = os.environ | {"MALLOC_ARENA_MAX": "16", "TMPDIR": str(tmp_path)}
+    command = [sys.executable, "-c", READS_AMONG_MANY_THREADS, tmp_path]
+    from_a_folder, from_the_spool = map(float, subprocess.check_output(command, env=env, timeout=300).split())
+    assert from_a_folder < 3 and from_the_spool < 3
 
 
 class Bucket(Backend):

@@ -22,11 +22,17 @@ def aligned(size: Size) -> Size:
     return size + -size % ALIGNMENT  # type: ignore[no-any-return]
 
 
+def mapping(size: int) -> mmap.mmap:
+    """At least `size` bytes. Unlike malloc's, they go back to the system once they are dropped."""
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    _libc.madvise(torch.frombuffer(memory, dtype=torch.uint8).data_ptr(), len(memory), mmap.MADV_HUGEPAGE)
+    return memory
+
+
 def allocate(sizes: Sequence[int]) -> list[UntypedStorage]:
     """Separate storages out of one mapping, so that small ones get huge pages too."""
     padded = [aligned(size) for size in sizes]
-    arena = mmap.mmap(-1, max(sum(padded), 1), flags=mmap.MAP_PRIVATE)
-    _libc.madvise(torch.frombuffer(arena, dtype=torch.uint8).data_ptr(), len(arena), mmap.MADV_HUGEPAGE)
+    arena = mapping(sum(padded))
     storages, offset = [], 0
     for size, room in zip(sizes, padded, strict=True):
         storages.append(torch.frombuffer(arena, dtype=torch.uint8, count=size, offset=offset).untyped_storage())

@@ -5,12 +5,14 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from liveweights.core import pages
 from liveweights.errors import Kind, UpdateRefused
 
 
@@ -49,8 +51,11 @@ class Backend:
             return [path.rstrip("/").rpartition("/")[2] for path in self._fs.ls(self._full(folder), detail=False)]
         return []
 
-    def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+    def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes | memoryview:
         with self._doing("read", path):
+            if self.is_local:
+                with open(self._full(path), "rb") as file:
+                    return read_file(file, start or 0, end)
             return bytes(self._fs.cat_file(self._full(path), start=start, end=end))
 
     def read_many(self, paths: list[str]) -> list[bytes | None]:
@@ -125,6 +130,15 @@ class Backend:
         except Exception as error:  # Each file system's client has error types of its own.
             reason = "it is missing" if isinstance(error, FileNotFoundError) else str(error) or repr(error)
             raise UpdateRefused(f"Cannot {verb} {self.where(path)}: {reason}.", Kind.STORE) from error
+
+
+def read_file(file: BufferedIOBase, start: int = 0, end: int | None = None) -> memoryview:
+    """Not `file.read`: each range is read by a new thread, and malloc would keep a range's room in each one's arena."""
+    size = os.fstat(file.fileno()).st_size
+    wanted = max((size if end is None else min(end, size)) - start, 0)
+    buffer = memoryview(pages.mapping(wanted))[:wanted]
+    file.seek(start)
+    return buffer[: file.readinto(buffer)]
 
 
 def _write_durably(path: Path, data: bytes) -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import xxhash
 
-from liveweights.store.backend import Backend
+from liveweights.store.backend import Backend, read_file
 
 logger = logging.getLogger(__name__)
 
@@ -49,8 +49,7 @@ class Spool:
                 try:
                     with open(self._folder / f"{self._key(path)}-{start}-{end}", "a+b") as file:
                         _lock(file.fileno(), fcntl.LOCK_EX)
-                        file.seek(0)
-                        cached = memoryview(file.read())
+                        cached = read_file(file)
                         if cached[:8] == xxhash.xxh3_64_digest(cached[8:]):
                             return cached[8:]
                         data = self._backend.read(path, start, end)
