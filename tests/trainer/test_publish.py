@@ -201,6 +201,13 @@ def test_the_check_moves_on_from_a_first_batch_that_died(start, connect):
     assert_serve(servers[1:], W1, "1")
 
 
+def test_a_failed_check_names_a_server_that_it_could_not_roll_back(start, connect):
+    publisher = connect(servers := start(2))
+    with pytest.raises(UpdateRefused) as refusal:
+        publisher.publish(W1, "1", rolling=Rolling(check=lambda urls: servers[0].stop()))
+    assert f"{servers[0].url} was not rolled back" in str(refusal.value)
+
+
 def test_a_check_is_refused_where_it_could_not_be_undone(start, connect):
     with pytest.raises(Conflict, match="in place"):
         connect(start(kind="repacked")).publish(W1, rolling=Rolling(check=bool))

@@ -227,7 +227,7 @@ class Decision:
             undone = quorum.ask(canaries, "/rollback_weights", self._rollback, Receipt)
             for server in canaries:
                 if server not in undone:
-                    error.add_note(f"{server.url} was not rolled back: {quorum.failed[server]}")
+                    annotate(error, f"{server.url} was not rolled back: {quorum.failed[server]}")
             raise
 
     def _abort_the_rest(self) -> list[Server]:
