@@ -1,6 +1,7 @@
 """Typed errors. Each has a `kind`, which lets it cross a process boundary and label a metric."""
 
 import enum
+import traceback
 from collections.abc import Iterable
 
 ROLLBACK_LOST = "cannot be rolled back: its step changed too much to be kept beside the update that failed."
@@ -116,6 +117,13 @@ def annotate(error: Exception, note: str) -> None:
         error.args = (f"{error}\n{note}",)
     else:
         error.add_note(note)
+
+
+def clear_frames(error: BaseException | None) -> None:
+    """Until the next collection, an error's frames would hold the sender's memory and a closed group's sockets."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error.__traceback__, error = None, error.__context__
 
 
 def some(names: Iterable[str], limit: int = 8) -> str:

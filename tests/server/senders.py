@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -23,6 +24,8 @@ import torch.distributed as dist
 import zmq
 from torch.distributed import distributed_c10d
 from torch.multiprocessing import reductions
+
+from tests.waiting import until
 
 HOST = "127.0.0.1"
 TIMEOUT = 300.0
@@ -78,6 +81,18 @@ def serialize(value, by_value=False):
         return bytes(ForkingPickler.dumps(value))
     finally:
         torch.multiprocessing.set_sharing_strategy(strategy)
+
+
+@contextlib.contextmanager
+def regaining_its_memory():
+    """The shared memory that this process hands out in the block must come back."""
+
+    def shared():
+        return set(Path("/dev/shm").glob(f"torch_{os.getpid()}_*"))
+
+    before = shared()
+    yield
+    until(lambda: shared() <= before, 20)
 
 
 def flatten(tensors):

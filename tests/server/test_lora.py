@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import os
-import pickle
 import threading
 import time
 
@@ -13,6 +12,7 @@ import torch
 from liveweights.core.digest import tensor_digest, total
 from tests.server.harness import MSGPACK, NORM, OVERLAP, PROMPT, logprobs, on_demand
 from tests.server.lora import ATTENTION, LINEAR, TOLERANCE, Adapter, LoraServer, error, spans
+from tests.server.senders import regaining_its_memory, serialize
 from tests.waiting import until
 
 A = "base_model.model.model.layers.1.self_attn.v_proj.lora_A.weight"
@@ -74,8 +74,8 @@ def finish(answer):
     return answer["meta_info"]["finish_reason"]["type"]
 
 
-def load_tensors(server, name, tensors, config, **more):
-    payload = base64.b64encode(pickle.dumps(tensors)).decode()
+def load_tensors(server, name, tensors, config, by_value=True, **more):
+    payload = base64.b64encode(serialize(tensors, by_value)).decode()
     body = {"config_dict": config, "serialized_named_tensors": [payload] * server.status()["tp_size"], **more}
     return server.post("/load_lora_adapter_from_tensors", lora_name=name, **body)
 
@@ -363,6 +363,14 @@ def test_stocks_routes_load_unload_and_load_again(lora, one, two):
     assert wrong.status_code == 400 and min(sums) in wrong.text
     load_tensors(lora, "v2", tensors, two.config, expected_checksums=sums).raise_for_status()
     lora.assert_adapter("v2", two, label="a")
+
+
+def test_stocks_load_gives_the_memory_of_a_refused_adapter_back_to_the_sender(lora, one):
+    lora.swap("taken", one)
+    lora.swap("voted", one, commit=False)
+    for name, cause in {"": "empty", "taken": "already loaded", "voted": "is held by"}.items():
+        with regaining_its_memory():
+            assert cause in load_tensors(lora, name, {A: one.tensors[A].clone()}, one.config, by_value=False).text
 
 
 def test_stocks_load_leaves_an_open_update_of_the_base_alone(lora, one, b, tmp_path):

@@ -2,15 +2,13 @@
 
 import base64
 import contextlib
-import os
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.server.harness import NORM, Q
-from tests.server.senders import TensorSender, flatten, post_later, serialize, transaction
+from tests.server.senders import TensorSender, flatten, post_later, regaining_its_memory, serialize, transaction
 from tests.server.stock import (
     SENDERS,
     TRANSPORTS,
@@ -23,7 +21,6 @@ from tests.server.stock import (
     ranks,
     refused,
 )
-from tests.waiting import until
 
 
 def spoiled(tensor, value, at=-1):
@@ -169,17 +166,14 @@ def test_a_handle_to_memory_that_is_gone(server, b):
 @each_tp
 @pytest.mark.parametrize("route", ["tensor", "flat-tensor"])
 def test_a_bucket_that_is_refused_unread_gives_its_memory_back_to_the_sender(server, b, route):
-    def shared():
-        return set(Path("/dev/shm").glob(f"torch_{os.getpid()}_*"))
-
-    before, sender = shared(), connect(server, route)
-    with unchanged(server):
+    sender = connect(server, route)
+    with unchanged(server), regaining_its_memory():
         refused(sender.send({NORM: b.tensors[NORM].clone()}, weight_version="x" * 10_000), "weight_version")
+        refused(sender.send({NORM: b.tensors[NORM].clone()}, load_format="flat"), "'flat'")
         server.ok("/begin_weight_update")
         server.ok("/abort_weight_update")
         refused(sender.send({NORM: b.tensors[NORM].clone()}), "is over")
         server.post("/end_weight_update")
-    until(lambda: shared() <= before, 20)
 
 
 @each_tp

@@ -71,7 +71,9 @@ class Coordinator:
             raise
         async with self.lock:
             if transaction.runs_beside and self.current and self.is_updating(transaction.commit.adapter):
-                raise self.current.busy()
+                busy = self.current.busy()
+                await self.replicas.call(ops.Discard(source))
+                raise busy
             if (
                 transaction.writing is Writing.SHADOW
                 and not transaction.adapter

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from liveweights.core.tensors import Feed, Spec, buckets_of
-from liveweights.errors import Kind, UpdateRefused, some
+from liveweights.errors import Kind, UpdateRefused, clear_frames, some
 from liveweights.ops import BucketSource, IpcSource, Source, StoredSource, TensorSource
 from liveweights.protocol import DeviceRingSource, DirectSource, DiskSource, RingSource, StreamSource
 from liveweights.transport import broadcast, device_ring, disk, ipc, ring, tensor
@@ -56,13 +56,15 @@ class Sources:
 
         Direct senders need nothing: they have not begun, and the publisher stops them.
         """
-        with contextlib.suppress(UpdateRefused):
+        try:
             if isinstance(source, TensorSource):  # torch keeps shared memory until each handle to it has been opened.
                 self._tensors(source, never)
             elif isinstance(source, BucketSource | StreamSource | IpcSource):
                 with self._open(source, never) as feed:
                     next(iter(feed.buckets), None)
                     raise UpdateRefused(reason)
+        except UpdateRefused as error:
+            clear_frames(error)
 
     @contextlib.contextmanager
     def _open(

@@ -11,7 +11,6 @@ import os
 import queue
 import select
 import threading
-import traceback
 import types
 import weakref
 from collections.abc import Callable, Coroutine, Generator
@@ -22,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 from liveweights.core import cuda
-from liveweights.errors import Kind, LiveWeightsError, UpdateRefused, root_cause
+from liveweights.errors import Kind, LiveWeightsError, UpdateRefused, clear_frames, root_cause
 
 logger = logging.getLogger(__name__)
 
@@ -138,7 +137,7 @@ class Tasks:
         except Exception as error:  # Whatever it is, the other ranks must hear of it and the server must go on.
             if not isinstance(error, LiveWeightsError):
                 logger.exception("A weight operation failed.")
-            _clear_frames(error)
+            clear_frames(error)
             if isinstance(error, LiveWeightsError):
                 return error
             return UpdateRefused(f"Rank {self.rank} failed with {type(error).__name__}: {error}", Kind.INTERNAL)
@@ -149,10 +148,3 @@ class Tasks:
             module = torch.get_device_module(self.device)
             module.set_device(self.device)
             module.set_stream(cuda.new_stream(self.device))
-
-
-def _clear_frames(error: BaseException | None) -> None:
-    """Until the next collection, an error's frames would hold the sender's memory and a closed group's sockets."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error.__traceback__, error = None, error.__context__
