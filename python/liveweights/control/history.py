@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from liveweights.control.metrics import Metrics
@@ -38,7 +39,7 @@ class History:
         """`state` is the one after the commit."""
         self._first = self._first or transaction.before
         label, digest, name = receipt.version, receipt.digest, receipt.adapter
-        *earlier, last = self._served(receipt, transaction.before)
+        last = next(served := self._served(receipt, transaction.before))
         # No digest covers an adapter's scale.
         old = transaction.before.adapters.get(name) if name and transaction.before else None
         is_rescaled = name is not None and old is not None and old.scale != state.adapters[name].scale
@@ -46,7 +47,7 @@ class History:
         if label is None or digest is None or (unchanged and label == last.label):
             is_reused = False
         else:
-            others = {each.label for each in (*earlier, last) if each.digest not in (None, digest)}
+            others = {each.label for each in (last, *served) if each.digest not in (None, digest)}
             is_reused = label in others or (is_rescaled and label == last.label)
         self.metrics.committed(receipt)
         self.add(
@@ -78,21 +79,23 @@ class History:
     def knows(self, transaction: str) -> bool:
         return any(event.transaction == transaction for event in self.events)
 
-    def _served(self, receipt: Receipt, before: State | None) -> list[_Served]:
-        """What this model is known to have served. The last is what the commit has replaced."""
+    def _served(self, receipt: Receipt, before: State | None) -> Iterator[_Served]:
+        """What this model is known to have served, back from what the commit has replaced.
+
+        It is lazy because each bucket outside a transaction is a commit, and needs only the first.
+        """
 
         def of(state: State | None) -> _Served:
             model = state and (state.adapters.get(receipt.adapter) if receipt.adapter else state.models[receipt.role])
             return _Served(model.version, model.digest) if model else _Served(None, None)
 
-        served = [of(self._first)] + [
-            _Served(event.version, event.digest)
-            for event in self.events
-            if event.kind in ("commit", "rollback") and (event.role, event.adapter) == (receipt.role, receipt.adapter)
-        ]
         # After a sleep without its weights a status has no digest, and a stale trainer would go unnoticed.
-        has_slept = before is not None and before.weights == "unwritten" and not receipt.adapter
-        return served if has_slept else [*served, of(before)]
+        if before is None or before.weights != "unwritten" or receipt.adapter:
+            yield of(before)
+        for event in reversed(self.events):
+            if event.kind in ("commit", "rollback") and (event.role, event.adapter) == (receipt.role, receipt.adapter):
+                yield _Served(event.version, event.digest)
+        yield of(self._first)
 
 
 def _fields_of(receipt: Receipt) -> dict[str, Any]:
