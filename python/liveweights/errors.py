@@ -120,7 +120,7 @@ def annotate(error: Exception, note: str) -> None:
 
 
 def clear_frames(error: BaseException | None) -> None:
-    """Until the next collection, an error's frames would hold the sender's memory and a closed group's sockets."""
+    """Drop an error's tracebacks. Until the next collection they would hold a sender's memory and closed sockets."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error.__traceback__, error = None, error.__context__

@@ -91,6 +91,9 @@ def regaining_its_memory():
         return set(Path("/dev/shm").glob(f"torch_{os.getpid()}_*"))
 
     before = shared()
+    handle = serialize(torch.zeros(1))
+    assert shared() - before, "torch names its files differently, so this check sees none."
+    pickle.loads(handle)
     yield
     until(lambda: shared() <= before, 20)
 

@@ -170,6 +170,9 @@ def test_a_bucket_that_is_refused_unread_gives_its_memory_back_to_the_sender(ser
     with unchanged(server), regaining_its_memory():
         refused(sender.send({NORM: b.tensors[NORM].clone()}, weight_version="x" * 10_000), "weight_version")
         refused(sender.send({NORM: b.tensors[NORM].clone()}, load_format="flat"), "'flat'")
+        for count in {1, 5} - {ranks(server)}:
+            for_others = TensorSender(server.url, count, flattened=route == "flat-tensor")
+            refused(for_others.send({NORM: b.tensors[NORM].clone()}), f"got {count}")
         server.ok("/begin_weight_update")
         server.ok("/abort_weight_update")
         refused(sender.send({NORM: b.tensors[NORM].clone()}), "is over")

@@ -80,7 +80,7 @@ class History:
         return any(event.transaction == transaction for event in self.events)
 
     def _served(self, receipt: Receipt, before: State | None) -> Iterator[_Served]:
-        """What this model is known to have served, back from what the commit has replaced.
+        """The versions that this model has served, newest first. The first is what the commit has replaced.
 
         It is lazy because each bucket outside a transaction is a commit, and needs only the first.
         """

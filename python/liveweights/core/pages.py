@@ -23,7 +23,7 @@ def aligned(size: Size) -> Size:
 
 
 def mapping(size: int) -> mmap.mmap:
-    """At least `size` bytes. Unlike malloc's, they go back to the system once they are dropped."""
+    """An anonymous mapping of at least `size` bytes. Unlike malloc's, they go back to the system once dropped."""
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
     _libc.madvise(torch.frombuffer(memory, dtype=torch.uint8).data_ptr(), len(memory), mmap.MADV_HUGEPAGE)
     return memory

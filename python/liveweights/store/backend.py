@@ -133,7 +133,10 @@ class Backend:
 
 
 def read_file(file: BufferedIOBase, start: int = 0, end: int | None = None) -> memoryview:
-    """Not `file.read`: each range is read by a new thread, and malloc would keep a range's room in each one's arena."""
+    """Read a range of a file into a mapping of its own.
+
+    Each range is read by a new thread. After `file.read`, malloc would keep a range's room in every thread's arena.
+    """
     size = os.fstat(file.fileno()).st_size
     wanted = max((size if end is None else min(end, size)) - start, 0)
     buffer = memoryview(pages.mapping(wanted))[:wanted]

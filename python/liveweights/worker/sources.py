@@ -1,6 +1,7 @@
 """Opens the transport that a request names, on a helper thread, and stages what it yields."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -57,8 +58,10 @@ class Sources:
         Direct senders need nothing: they have not begun, and the publisher stops them.
         """
         try:
-            if isinstance(source, TensorSource):  # torch keeps shared memory until each handle to it has been opened.
-                self._tensors(source, never)
+            if isinstance(source, TensorSource):
+                # torch keeps shared memory until each handle to it has been opened, however many payloads there are.
+                for index in range(self.rank, len(source.payloads), self.tp_size * self.replicas):
+                    self._tensors(source, functools.partial(_payload_of, index), never)
             elif isinstance(source, BucketSource | StreamSource | IpcSource):
                 with self._open(source, never) as feed:
                     next(iter(feed.buckets), None)
@@ -112,12 +115,12 @@ class Sources:
 
     def _stage_tensors(self, source: TensorSource, transaction: Transaction) -> None:
         load_format = source.load_format
-        if source.is_custom and load_format not in self.custom_loaders:
-            known = ", ".join(["direct", "flattened_bucket", *self.custom_loaders])
-            message = f"Unknown load_format {load_format!r:.200}; expected none, or one of {known}."
-            self.discard(source, message)
-            raise UpdateRefused(message, Kind.FORMAT)
-        tensors = self._tensors(source, transaction.cancelled.is_set)
+        try:
+            self._check(source)
+        except UpdateRefused as error:
+            self.discard(source, str(error))
+            raise
+        tensors = self._tensors(source, self._pick, transaction.cancelled.is_set)
         if load_format == "direct":
             transaction.stage_parameters(tensors)
         elif load_format is not None and load_format in self.custom_loaders:
@@ -126,10 +129,19 @@ class Sources:
         else:
             transaction.stage(Feed(buckets=buckets_of(tensors), specs={n: Spec.of(t) for n, t in tensors}))
 
-    def _tensors(self, source: TensorSource, cancelled: Callable[[], bool]) -> list[tuple[str, torch.Tensor]]:
+    def _check(self, source: TensorSource) -> None:
+        if source.is_custom and source.load_format not in self.custom_loaders:
+            known = ", ".join(["direct", "flattened_bucket", *self.custom_loaders])
+            message = f"Unknown load_format {source.load_format!r:.200}; expected none, or one of {known}."
+            raise UpdateRefused(message, Kind.FORMAT)
+        self._pick(source.payloads)
+
+    def _tensors(
+        self, source: TensorSource, pick: tensor.Pick, cancelled: Callable[[], bool]
+    ) -> list[tuple[str, torch.Tensor]]:
         flattened = source.load_format == "flattened_bucket"
         loads = (lambda payload: dict(self.loads(payload)).items()) if source.is_mapping else self.loads
-        return tensor.receive(source.payloads, flattened, loads, self._pick, self.timeout, cancelled=cancelled)
+        return tensor.receive(source.payloads, flattened, loads, pick, self.timeout, cancelled=cancelled)
 
     def _pick(self, payloads: list[bytes]) -> bytes:
         if len(payloads) not in (self.tp_size, self.tp_size * self.replicas):
@@ -137,7 +149,7 @@ class Sources:
                 f"serialized_named_tensors: expected one payload for each of {self.tp_size} ranks, got {len(payloads)}."
             )
             raise UpdateRefused(message, Kind.PAYLOAD)
-        return payloads[self.rank % len(payloads)]
+        return _payload_of(self.rank, payloads)
 
     def _own_address(self, addresses: Mapping[str, str]) -> str:
         if self.device_key not in addresses:
@@ -145,3 +157,8 @@ class Sources:
                 f"zmq_handles: expected the key {self.device_key}, got {some(addresses) or 'none'}.", Kind.PAYLOAD
             )
         return addresses[self.device_key]
+
+
+def _payload_of(rank: int, payloads: list[bytes]) -> bytes:
+    """Replicas may share one list."""
+    return payloads[rank % len(payloads)]
