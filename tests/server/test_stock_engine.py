@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shutil
-import socket
 import subprocess
 from types import SimpleNamespace
 
@@ -12,6 +11,7 @@ import redis
 import safetensors.torch
 import torch
 
+from liveweights.adapters.process import reserve_port
 from tests.server.harness import DRAFT_CONFIG, NORM, Server, run_with_sglang, standalone_draft
 from tests.server.senders import HOST
 from tests.server.stock import accepted, connect, differing
@@ -20,10 +20,11 @@ from tests.waiting import until
 
 @pytest.fixture(scope="module")
 def database(tmp_path_factory):
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
+    reservation = reserve_port()
+    port = reservation.getsockname()[1]
     command = ["redis-server", "--bind", HOST, "--port", str(port), "--save", "", "--loglevel", "warning"]
-    with subprocess.Popen(command, cwd=tmp_path_factory.mktemp("redis")) as process, redis.Redis(HOST, port) as client:
+    folder = tmp_path_factory.mktemp("redis")
+    with reservation, subprocess.Popen(command, cwd=folder) as process, redis.Redis(HOST, port) as client:
 
         def answers():
             assert process.poll() is None

@@ -18,6 +18,8 @@ from urllib.parse import unquote, urlsplit
 
 import fsspec
 
+from liveweights.adapters.process import reserve_port
+
 WEED = shutil.which("weed", path=os.pathsep.join([f"{sys.prefix}/tools/bin", os.environ["PATH"]]))
 NO_WEED = f"needs SeaweedFS: micromamba create -y -p {sys.prefix}/tools -c conda-forge seaweedfs"
 
@@ -27,12 +29,9 @@ def seaweedfs(folder):
     """Gives the storage options of a server with the bucket `weights`."""
     identity = {"name": "test", "credentials": [{"accessKey": "dummy", "secretKey": "dummy"}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    with contextlib.ExitStack() as stack:
-        ports = {
-            f"{part}.port{kind}": stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for part in ("master", "volume", "filer", "s3")
-            for kind in ("", ".grpc")
-        }
+    flags = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    reservations = {flag: reserve_port() for flag in flags}
+    ports = {flag: reservation.getsockname()[1] for flag, reservation in reservations.items()}
     command = [
         *(WEED, "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
         *("-master.peers=none", "-master.volumeSizeLimitMB=256", "-volume.max=32", "-volume.minFreeSpace=0"),
@@ -68,6 +67,8 @@ def seaweedfs(folder):
         if server.poll() is None:
             os.killpg(server.pid, signal.SIGKILL)
         server.wait(30)
+        for reservation in reservations.values():
+            reservation.close()
         for flag, port in ports.items():  # No flag moves these sockets.
             if flag.endswith(".grpc"):
                 Path(f"/tmp/seaweedfs-{flag.partition('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)

@@ -48,7 +48,7 @@ class ServerProcess:
         log_path: str | os.PathLike[str] | None = None,
         timeout: float = 600.0,
     ) -> None:
-        self._reservation = _reserve(host, port or 0)
+        self._reservation = reserve_port(host, port or 0)
         self.port: int = self._reservation.getsockname()[1]
         self.url = f"http://{host}:{self.port}"
         self._timeout = timeout
@@ -145,8 +145,11 @@ class ServerProcess:
         return ServerUnavailable(f"The server at {self.url} {what}. Its log ends:\n{tail}")
 
 
-def _reserve(host: str, port: int) -> socket.socket:
-    """Hold a port while the server loads. Bound but not listening, it is given to nobody who asks for a free one."""
+def reserve_port(host: str = HOST, port: int = 0) -> socket.socket:
+    """Hold a port while a server loads. Bound but not listening, it is given to nobody who asks for a free one.
+
+    The server can still listen on it, if it sets SO_REUSEADDR.
+    """
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
