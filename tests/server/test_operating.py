@@ -53,6 +53,11 @@ def test_every_metric_of_the_dashboard_and_the_alerts_exists(a, b, tmp_path):
     counts = [float(samples[f'liveweights_phase_seconds_count{{phase="{phase}"}}']) for phase in receipt.phases]
     assert counts == [2, 2, 2, 3, 3, 3]  # The pull had no trainer.
     assert samples["liveweights_unchanged_updates_total"] == samples['liveweights_refusals_total{kind="incomplete"}']
+    assert (
+        samples['liveweights_events_total{kind="expiry"}']
+        == samples['liveweights_refusals_total{kind="shape"}']
+        == "0.0"
+    )
 
 
 def test_mismatch_tells_stale_weights_from_equal_ones(tp2, a, b):

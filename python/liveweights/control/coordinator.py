@@ -219,7 +219,7 @@ class Coordinator:
         transaction.enter(phase)
         transaction.expiry = asyncio.create_task(expire())
 
-    async def abort(self, transaction: ServerTransaction, why: str, event: str = "abort") -> None:
+    async def abort(self, transaction: ServerTransaction, why: str, event: protocol.EventKind = "abort") -> None:
         """Abort a transaction from outside, whatever it is doing. A commit that is under way still goes through."""
         is_first, transaction.error = not transaction.error, transaction.error or why
         if transaction.phase is Phase.STAGING:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from liveweights.control.metrics import Metrics
 from liveweights.control.transaction import ServerTransaction
 from liveweights.errors import Kind, encodable
-from liveweights.protocol import MAX_EVENTS, MAX_REASON, Event, Receipt, State
+from liveweights.protocol import MAX_EVENTS, MAX_REASON, Event, EventKind, Receipt, State
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class History:
         self._first: State | None = None
         """Before the first commit. No event has the label and the digest that the server started with."""
 
-    def add(self, kind: str, owner: str, reason: str = "", **fields: Any) -> None:
+    def add(self, kind: EventKind, owner: str, reason: str = "", **fields: Any) -> None:
         reason = encodable(reason[:MAX_REASON])
         self.events.append(event := Event(kind=kind, time=time.time(), owner=owner, reason=reason, **fields))
         self.metrics.count(event)
@@ -63,7 +63,7 @@ class History:
     def rolled_back(self, owner: str, receipt: Receipt) -> None:
         self.add("rollback", owner, **_fields_of(receipt))
 
-    def dropped(self, transaction: ServerTransaction, kind: str) -> None:
+    def dropped(self, transaction: ServerTransaction, kind: EventKind) -> None:
         """An abort or an expiry."""
         self.add(
             kind,

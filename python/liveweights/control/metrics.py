@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from liveweights.protocol import Event, Receipt, Status, Step
+from liveweights.errors import Kind
+from liveweights.protocol import Event, EventKind, Receipt, Status, Step
 
 _BOUNDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
 
@@ -95,12 +96,13 @@ class Collector:
         yield counter(
             "liveweights_reused_labels", "Commits whose label had named other weights.", metrics.labels_reused
         )
-        for name, about, counts in (
-            ("liveweights_refusals", "Refused requests.", metrics.refusals),
-            ("liveweights_events", "Entries of the history.", metrics.events),
+        for name, about, kinds, counts in (
+            ("liveweights_refusals", "Refused requests.", map(str, Kind), metrics.refusals),
+            ("liveweights_events", "Entries of the history.", get_args(EventKind), metrics.events),
         ):
             family = counter(name, about, labels=["kind"])
-            for kind, count in counts.items():
+            # Prometheus sees no increase in a series that first appears at 1, so each kind starts at 0.
+            for kind, count in (dict.fromkeys(kinds, 0) | counts).items():
                 family.add_metric([kind], count)
             yield family
         phases = core.HistogramMetricFamily("liveweights_phase_seconds", "Where updates spend time.", labels=["phase"])

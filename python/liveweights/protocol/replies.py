@@ -259,7 +259,7 @@ class Event(Struct, kw_only=True):
     """One entry of a server's history."""
 
     kind: str
-    """commit, refusal, abort, expiry, rollback, removal, sleep or wake."""
+    """An `EventKind`, or one that a newer server has added."""
     time: float
     """In seconds since 1970, by the server's clock."""
     owner: str

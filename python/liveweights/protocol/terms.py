@@ -32,6 +32,7 @@ Method = Literal["plan", "loader", "in_place"]
 Engine = Literal["torch", "nixl"]
 Step = Literal["gather", "encode", "send", "stage", "vote", "commit"]
 """The phases of a publish. The first three are the trainer's."""
+EventKind = Literal["commit", "refusal", "abort", "expiry", "rollback", "removal", "sleep", "wake"]
 Condition = Literal["ready", "unwritten", "damaged", "released"]
 """Of the weights, from the best to the worst."""
 Label = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL)]
