@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 
 from liveweights import Publisher
 from liveweights.adapters.process import ServerProcess
+from liveweights.transport.ports import reserve_port
 from tests.models import make_checkpoint, make_model
 from tests.server.forking import forked_starts, run_forked
 from tests.server.senders import TensorSender
@@ -88,6 +90,10 @@ class Server:
         self.start, self.key = start, key
         env = {**ENVIRONMENT, "LIVEWEIGHTS_TIMEOUT": str(TIMEOUT), **(env or {})}
         flags = [f"--weight-version={start.label}", *flags, *([f"--admin-api-key={key}"] if key else [])]
+        # SGLang lets go of the port that it picks for its ranks, long before they listen. Replicas cannot share one.
+        if not any("dp-size" in str(flag) for flag in flags):
+            weakref.finalize(self, (reservation := reserve_port()).close)
+            flags.append(f"--nccl-port={reservation.getsockname()[1]}")
         with forked_starts() if forked else contextlib.nullcontext():
             self.process = ServerProcess(start.path, *flags, env=env, timeout=900)
         self.url = self.process.url

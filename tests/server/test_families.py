@@ -110,9 +110,9 @@ _turns = itertools.count(os.getpid())
 def first_of_free_ports(count=16):
     """DP attention takes a run of ports. By default it is near the server's own, where the kernel hands out others."""
     used = {connection.laddr.port for connection in psutil.net_connections()}
-    # Ray's workers take ports below these, and SGLang picks its own from 22000 up.
-    starts = [port for port in range(20000, 22000, count) if used.isdisjoint(range(port, port + count))]
-    return starts[next(_turns) * 7 % len(starts)]
+    starts = range(20000, 22000, count)  # SGLang picks ports of its own from 22000 up.
+    candidates = (starts[turn % len(starts)] for turn in itertools.islice(_turns, len(starts)))
+    return next(start for start in candidates if used.isdisjoint(range(start, start + count)))
 
 
 @contextlib.contextmanager

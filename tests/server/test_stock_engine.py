@@ -11,7 +11,7 @@ import redis
 import safetensors.torch
 import torch
 
-from liveweights.adapters.process import reserve_port
+from liveweights.transport.ports import reserve_port
 from tests.server.harness import DRAFT_CONFIG, NORM, Server, run_with_sglang, standalone_draft
 from tests.server.senders import HOST
 from tests.server.stock import accepted, connect, differing

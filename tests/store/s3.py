@@ -18,7 +18,7 @@ from urllib.parse import unquote, urlsplit
 
 import fsspec
 
-from liveweights.adapters.process import reserve_port
+from liveweights.transport.ports import reserve_port
 
 WEED = shutil.which("weed", path=os.pathsep.join([f"{sys.prefix}/tools/bin", os.environ["PATH"]]))
 NO_WEED = f"needs SeaweedFS: micromamba create -y -p {sys.prefix}/tools -c conda-forge seaweedfs"

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ import httpx
 import psutil
 
 from liveweights.errors import ServerUnavailable
+from liveweights.transport.ports import reserve_port
 
 HOST = "127.0.0.1"
 STOP_SECONDS = 30.0
@@ -143,21 +143,6 @@ class ServerProcess:
     def _unavailable(self, what: str) -> ServerUnavailable:
         tail = "\n".join(self.log().splitlines()[-TAIL_LINES:])
         return ServerUnavailable(f"The server at {self.url} {what}. Its log ends:\n{tail}")
-
-
-def reserve_port(host: str = HOST, port: int = 0) -> socket.socket:
-    """Hold a port while a server loads. Bound but not listening, it is given to nobody who asks for a free one.
-
-    The server can still listen on it, if it sets SO_REUSEADDR.
-    """
-    reservation = socket.socket()
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        reservation.bind((host, port))
-    except (OSError, OverflowError) as error:
-        reservation.close()
-        raise ServerUnavailable(f"Cannot start a server at {host}:{port}: {error}") from error
-    return reservation
 
 
 def _inherited_environment() -> dict[str, str]:
