@@ -19,19 +19,19 @@ groups:
           summary: "The weights of {{ $labels.instance }} have not changed for an hour. See `liveweights history`."
 
       - alert: UpdatesChangeNothing
-        expr: increase(liveweights_unchanged_updates_total[30m]) > 2
+        expr: increase(liveweights_unchanged_updates_total[30m]) >= 3
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} keeps getting the weights that it serves. Does the trainer publish a stale copy?"
 
       - alert: BehindTheStore
-        expr: liveweights_versions_behind > 0
+        expr: liveweights_versions_behind > 0 or liveweights_adapter_versions_behind > 0 or liveweights_follower_stuck == 1
         for: 15m
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.instance }} has been behind its store for 15 minutes. See `liveweights status`."
+          summary: "{{ $labels.instance }} has been behind its store, or unable to read it, for 15 minutes. See `liveweights status`."
 
       - alert: MixedVersions
         expr: count by (job, role) (count by (job, role, digest) (liveweights_version_info{digest!=""})) > 1

@@ -224,3 +224,20 @@ def test_a_follower_keeps_sound_weights_whose_record_is_damaged_later(tmp_path):
         max(tmp_path.glob("log/*.json")).write_text("damaged")
         until(lambda: server.status()["following"]["error"])
         assert (server.status()["version"], server.token()) == ("2", toy.token(toy.weights(2)))
+
+
+def test_the_metrics_show_a_store_that_cannot_be_read(tmp_path, monkeypatch):
+    def unreachable(url):
+        raise OSError("The store is unreachable.")
+
+    def gauges():
+        values = {sample.name: sample.value for each in server.service.collector().collect() for sample in each.samples}
+        return values["liveweights_versions_behind"], values["liveweights_follower_stuck"]
+
+    Store(tmp_path).publish(toy.weights(1), "1")
+    with StandIn(follow=str(tmp_path), follow_seconds=0.02) as server:
+        assert gauges() == (0, 0)
+        with monkeypatch.context() as patch:
+            patch.setattr(follower, "open_log", unreachable)
+            until(lambda: gauges() == (0, 1))
+        until(lambda: gauges() == (0, 0))

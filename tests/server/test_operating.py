@@ -32,11 +32,13 @@ def test_every_metric_of_the_dashboard_and_the_alerts_exists(a, b, tmp_path):
     (group,) = yaml.safe_load((ROOT / "monitoring/alerts.yml").read_text())["groups"]
     queries = [each["expr"] for each in (*group["rules"], *(each for panel in panels for each in panel["targets"]))]
     used = [set(re.findall(r"liveweights_\w+", query)) for query in queries]
-    Store(str(tmp_path / "store")).publish(b.tensors, "b")
+    store, adapter = Store(str(tmp_path / "store")), Adapter(tmp_path / "adapter", b, 1)
+    store.publish(b.tensors, "b")
+    store.publish(Adapter(tmp_path / "wide", b, 2, r=16).model, "1", adapter="too-wide")
     env = {"LIVEWEIGHTS_FOLLOW": str(tmp_path / "store")}
     with LoraServer(a, "--enable-metrics", env=env) as server, server.publisher() as publisher:
         until(lambda: publisher.status().version == "b")
-        adapter = Adapter(tmp_path / "adapter", b, 1)
+        until(lambda: (each := publisher.status().following.adapters.get("too-wide")) and each.error)
         publisher.publish(adapter.model, adapter="policy")
         receipt = publisher.publish(adapter.model, adapter="policy")
         with pytest.raises(UpdateRefused):
@@ -50,6 +52,8 @@ def test_every_metric_of_the_dashboard_and_the_alerts_exists(a, b, tmp_path):
             publisher.mismatch(adapter.model, PROMPTS, adapter="other")
         assert re.search(r"liveweights commit: the adapter 'policy'.*NOTHING CHANGED", server.process.log())
     assert all(used) and set().union(*used) <= {name.partition("{")[0] for name in samples}
+    assert samples['liveweights_adapter_versions_behind{adapter="too-wide"}'] == "1.0"
+    assert (samples["liveweights_versions_behind"], samples["liveweights_follower_stuck"]) == ("0.0", "1.0")
     counts = [float(samples[f'liveweights_phase_seconds_count{{phase="{phase}"}}']) for phase in receipt.phases]
     assert counts == [2, 2, 2, 3, 3, 3]  # The pull had no trainer.
     assert samples["liveweights_unchanged_updates_total"] == samples['liveweights_refusals_total{kind="incomplete"}']

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from liveweights.errors import Kind
-from liveweights.protocol import Event, EventKind, Receipt, Status, Step
+from liveweights.protocol import Event, EventKind, Following, Receipt, Status, Step
 
 _BOUNDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
 
@@ -81,7 +81,9 @@ class Collector:
         from prometheus_client import core
 
         yield from self._totals(core)
-        yield from self._state(core)
+        yield from self._state(core, status := self.status())
+        if status.following:
+            yield from self._following(core, status.following)
 
     def _totals(self, core: Any) -> Iterator[Any]:
         metrics, counter, summary = self.metrics, core.CounterMetricFamily, core.SummaryMetricFamily
@@ -110,8 +112,8 @@ class Collector:
             phases.add_metric([step], histogram.buckets, histogram.total)
         yield phases
 
-    def _state(self, core: Any) -> Iterator[Any]:
-        metrics, status, gauge = self.metrics, self.status(), core.GaugeMetricFamily
+    def _state(self, core: Any, status: Status) -> Iterator[Any]:
+        metrics, gauge = self.metrics, core.GaugeMetricFamily
         yield gauge("liveweights_serving", "0 while generation gets a 503.", status.unavailable is None)
         yield gauge("liveweights_damaged", "1 after a write in place has failed.", status.weights == "damaged")
         yield gauge("liveweights_last_change_timestamp_seconds", "When the weights changed.", metrics.last_change)
@@ -129,5 +131,14 @@ class Collector:
         for tag, state in status.memory.items():
             released.add_metric([tag], state == "released")
         yield from (versions, adapters, released)
-        if status.following and status.following.behind is not None:
-            yield gauge("liveweights_versions_behind", "Newer versions in the store.", status.following.behind)
+
+    def _following(self, core: Any, following: Following) -> Iterator[Any]:
+        gauge = core.GaugeMetricFamily
+        yield gauge("liveweights_versions_behind", "Newer versions in the store.", following.behind or 0)
+        behind = gauge("liveweights_adapter_versions_behind", "Newer versions of an adapter.", labels=["adapter"])
+        for name, adapter in following.adapters.items():
+            behind.add_metric([name], adapter.behind or 0)
+        yield behind
+        # A server that cannot read the store does not know that it is behind.
+        is_stuck = any(each.error for each in (following, *following.adapters.values()))
+        yield gauge("liveweights_follower_stuck", "1 while the store's newest cannot be read or served.", is_stuck)
