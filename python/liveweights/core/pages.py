@@ -29,6 +29,13 @@ def mapping(size: int) -> mmap.mmap:
     return memory
 
 
+def empty(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """As `torch.empty`, but on the host in a mapping of its own."""
+    if device.type != "cpu" or numel == 0:
+        return torch.empty(numel, dtype=dtype, device=device)
+    return torch.frombuffer(mapping(numel * dtype.itemsize), dtype=dtype)
+
+
 def allocate(sizes: Sequence[int]) -> list[UntypedStorage]:
     """Separate storages out of one mapping, so that small ones get huge pages too."""
     padded = [aligned(size) for size in sizes]

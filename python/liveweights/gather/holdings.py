@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from liveweights.core import routes
+from liveweights.core import pages, routes
 from liveweights.core.digest import MODULUS, Job, Region, scan
 from liveweights.core.routes import WHOLE, Layout, Owners
 from liveweights.errors import Kind, UpdateRefused, some
@@ -66,7 +66,7 @@ class Holdings:
         rank, size = self._call.rank, self._call.size
         is_cuda = size > 1 and "nccl" in dist.get_backend()
         device = torch.device("cuda", torch.cuda.current_device()) if is_cuda else torch.device("cpu")
-        wholes = [shards.allocate(t.spec.numel, t.spec.dtype, device).view(t.spec.shape) for t in wanted[rank]]
+        wholes = [pages.empty(t.spec.numel, t.spec.dtype, device).view(t.spec.shape) for t in wanted[rank]]
         outgoing: list[list[torch.Tensor]] = [[] for _ in range(size)]
         incoming: list[list[torch.Tensor]] = [[] for _ in range(size)]
         for root, tensors in enumerate(wanted):
@@ -125,7 +125,7 @@ def _packed(
 ) -> tuple[torch.Tensor, list[int], list[tuple[torch.Tensor, torch.Tensor]]]:
     """A buffer, its bytes for each rank, and each tensor's place in it beside that tensor."""
     rooms = [[-(-tensor.nbytes // 16) * 16 for tensor in tensors] for tensors in by_rank]
-    buffer, at, slots = shards.allocate(sum(map(sum, rooms)), torch.uint8, device), 0, []
+    buffer, at, slots = pages.empty(sum(map(sum, rooms)), torch.uint8, device), 0, []
     for tensor, room in zip(itertools.chain(*by_rank), itertools.chain(*rooms), strict=True):
         slots.append((buffer[at : at + tensor.nbytes].view(tensor.dtype).view(tensor.shape), tensor))
         at += room

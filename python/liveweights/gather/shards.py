@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import math
-import mmap
 import sys
 from collections.abc import Hashable, Iterator
 from datetime import timedelta
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from liveweights.core import pages
 from liveweights.core.tensors import Spec
 from liveweights.gather.boxes import Box, flat_boxes
 
@@ -175,7 +175,7 @@ class _Flat(RankTensor):
         return slice(*(min(max(edge, 0), self.spec.numel) for edge in (first, first + self._share)))
 
     def read(self) -> torch.Tensor:
-        whole = allocate(self.spec.numel, self.spec.dtype, self._handle.device)
+        whole = pages.empty(self.spec.numel, self.spec.dtype, self._handle.device)
         whole[self._span(self._rank)] = self.local
         for group in self.groups():
             for rank in range(self._owners):
@@ -255,19 +255,12 @@ def flat_parameters(handle: Any) -> Iterator[tuple[torch.nn.Module, str, RankTen
         yield shared.module, shared.param_name, found[shared.prim_module, shared.prim_param_name]
 
 
-def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if device.type != "cpu" or numel == 0:
-        return torch.empty(numel, dtype=dtype, device=device)
-    # Not malloc, which keeps freed memory resident: over all of a model's tensors that adds up.
-    return torch.frombuffer(mmap.mmap(-1, numel * dtype.itemsize, flags=mmap.MAP_PRIVATE), dtype=dtype)
-
-
 def _concatenate(
     local: torch.Tensor, share: int, spec: Spec, group: dist.ProcessGroup, device: torch.device
 ) -> torch.Tensor:
     """Join the ranks' shards, which have `share` elements each, or fewer at the end of the tensor."""
     mine = local.detach().reshape(-1).view(torch.uint8)
-    whole = allocate(group.size() * share, spec.dtype, device).view(group.size(), share).view(torch.uint8)
+    whole = pages.empty(group.size() * share, spec.dtype, device).view(group.size(), share).view(torch.uint8)
     row = whole[group.rank()]
     row[: len(mine)] = mine
     step = max((_CPU_PART_BYTES if device.type == "cpu" else _DEVICE_PART_BYTES) // group.size(), 1)

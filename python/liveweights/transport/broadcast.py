@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from liveweights.core import pages
-from liveweights.core.tensors import Feed, Spec, as_bytes, as_tensor, buckets_of, parse_dtype, tensor_of
+from liveweights.core.tensors import Feed, Spec, as_tensor, buckets_of, parse_dtype, tensor_of
 from liveweights.errors import UpdateRefused, first_line
 from liveweights.protocol import MAX_BUCKET_BYTES, MAX_TENSORS
 from liveweights.transport.frames import MAX_HEADER_BYTES, Header, decode_header, unpack
@@ -139,9 +139,7 @@ def _collective() -> Iterator[None]:
 
 def _allocate(nbytes: int, device: torch.device) -> torch.Tensor:
     try:
-        if device.type == "cpu" and nbytes:
-            return as_bytes(pages.allocate([nbytes])[0])
-        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+        return pages.empty(nbytes, torch.uint8, device)
     except (OSError, torch.OutOfMemoryError) as error:
         raise UpdateRefused(f"No room on {device} for a bucket of {nbytes} bytes. Send smaller ones.") from error
 

@@ -17,7 +17,7 @@ import torch
 from liveweights.core import pages
 from liveweights.core.digest import Job, Region, scan
 from liveweights.core.pages import ALIGNMENT, aligned
-from liveweights.core.tensors import as_bytes, copy_into, tensor_of
+from liveweights.core.tensors import copy_into, tensor_of
 from liveweights.errors import Kind, UpdateRefused
 from liveweights.transport.engine import Engine, PointToPoint, Wait
 from liveweights.transport.frames import Count
@@ -72,9 +72,7 @@ def needs_key(serial: str, rank: int) -> str:
 def bucket_in_parts(count: int, device: torch.device) -> list[torch.Tensor]:
     size = BUCKET_BYTES[device.type] // count
     with torch.inference_mode(False):  # Memory made in that mode could not be overwritten outside it.
-        if device.type == "cpu":
-            return list(map(as_bytes, pages.allocate([size] * count)))
-        return [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(count)]
+        return [pages.empty(size, torch.uint8, device) for _ in range(count)]
 
 
 def attach(group: Group, kind: str, rank: int, buffers: Sequence[torch.Tensor]) -> None:
