@@ -276,6 +276,10 @@ class Outcome(Struct, kw_only=True):
     """One replica's answer to a list of operations, which stops at the first that fails."""
 
     state: State | None = None
+    scheduler: str = ""
+    """The id of the scheduler process that answers."""
+    serial: int = 0
+    """Rises with each of its answers, so the highest has its newest state."""
     failure: Failure | None = None
     receipt: Receipt | None = None
     gaps: Gaps | None = None

@@ -202,3 +202,37 @@ def test_a_request_without_aliases_takes_no_tied_head(tmp_path):
             "/publish_weights", {"source": {"type": "disk", "path": str(tmp_path)}, "aliases": False}
         )
         assert (response.status_code, toy.HEAD in response.text) == (400, True)
+
+
+@contextlib.contextmanager
+def overtaken_call(server):
+    """A call that the schedulers answer before the block, and that ends after it, as with a slow last replica."""
+    call, answered, overtaken = server.link.call, threading.Event(), threading.Event()
+
+    async def slow(requested):
+        server.link.call = call
+        outcomes = await call(requested)
+        answered.set()
+        await asyncio.to_thread(overtaken.wait, 60)
+        return outcomes
+
+    server.status()
+    server.link.call = slow
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(server.post, "/weight_manifest")
+        assert answered.wait(60)
+        yield
+        overtaken.set()
+        reading.result().raise_for_status()
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_late_answer_does_not_bring_an_older_state_back(replicas):
+    with StandIn(replicas=replicas) as server, Publisher(server.url) as publisher:
+        with overtaken_call(server):
+            publisher.publish(toy.weights(1), "1")
+        assert server.status()["version"] == "1"
+        publisher.sleep(keep_weights=True)
+        with overtaken_call(server):
+            publisher.wake()
+        assert server.token() == toy.token(toy.weights(1))

@@ -54,6 +54,7 @@ class Replicas:
         self.gate = Gate(lambda: self.unavailable)
         self.known: State | None = None
         self.releasing = False
+        self._newest: dict[str, tuple[int, State]] = {}
         self._unavailable: str | None = None
         self._manifests: dict[Role, ManifestInfo] = {}
 
@@ -76,11 +77,18 @@ class Replicas:
             raise ServerUnavailable(f"No scheduler answered in {self.settings.operation_timeout:g} seconds.") from None
         except (OverflowError, UnicodeError) as error:  # from the wire's encoder
             raise UpdateRefused(f"The request is malformed: {error}.") from error
-        self.known = State.merge([outcome.state for outcome in outcomes if outcome.state])
+        self.known = State.merge([self._newest_state(outcome) for outcome in outcomes])
         self._unavailable = self.known.why_unavailable()
         if failures := [outcome.failure for outcome in outcomes if outcome.failure]:
             raise root_cause(from_status(each.status_code, each.message, each.kind) for each in failures)
         return outcomes
+
+    def _newest_state(self, outcome: Outcome) -> State:
+        """A call ends with its slowest replica, and by then another replica may have answered a later call."""
+        assert outcome.state
+        if outcome.scheduler not in self._newest or self._newest[outcome.scheduler][0] < outcome.serial:
+            self._newest[outcome.scheduler] = outcome.serial, outcome.state
+        return self._newest[outcome.scheduler][1]
 
     async def manifest(self, role: Role, adapter: ops.AdapterUpdate | None = None) -> ManifestInfo:
         """A model's manifest never changes, and takes a scheduler time by the tensor, so it is fetched once."""

@@ -1,8 +1,10 @@
 """The weight manager in each scheduler process. Every TP rank runs each operation in the same loop iteration."""
 
 import inspect
+import itertools
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+import uuid
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -41,6 +43,8 @@ class WeightManager:
     runners: Runners
     unavailable: bool = False
     """The weights or the KV cache are not there. It is the same on all ranks. While set, no forward pass runs."""
+    _id: str = field(init=False, default_factory=lambda: uuid.uuid4().hex)
+    _serials: Iterator[int] = field(init=False, default_factory=itertools.count)
     _updates: Updates = field(init=False)
     _handlers: dict[type, Callable[[Any, Outcome], Awaitable[None]]] = field(init=False)
 
@@ -86,7 +90,7 @@ class WeightManager:
                 outcome.failure = outcome.failure or Failure(
                     message=str(error), kind=error.kind, status_code=error.status_code
                 )
-        outcome.state = self._state()
+        outcome.state, outcome.scheduler, outcome.serial = self._state(), self._id, next(self._serials)
         self.unavailable = outcome.state.why_unavailable() is not None
         reply(outcome)
 
