@@ -13,6 +13,7 @@ import pytest
 
 from liveweights import Publisher, ServerUnavailable, Store
 from liveweights.trainer.decision import Rolling
+from liveweights.transport.groups import Group
 from tests import toy
 from tests.standin import StandIn
 from tests.trainer.tools import HIDDEN, Watched, assert_serve, big
@@ -228,3 +229,37 @@ def test_ctrl_c_does_not_wait_for_a_server_that_has_stopped_reading(start, conne
     server.thaw()
     until(lambda: is_idle([server]))
     assert_serve([server], big(0), "default")
+
+
+def test_ctrl_c_ends_an_update_whose_request_arrives_after_the_abort(start, connect, monkeypatch):
+    """The broadcast has queued its frames by then, so the servers would vote, and be busy until that expires."""
+    publisher = connect(servers := start(2), transport="broadcast", delta=False)
+    publisher.publish(W1, "1")
+    on_their_way, arrived, answered = threading.Barrier(3), threading.Event(), threading.Semaphore(0)
+
+    def delayed(call):
+        def delayed_call(path, *arguments):
+            if path != "/publish_weights":
+                return call(path, *arguments)
+            on_their_way.wait(60)
+            arrived.wait(60)
+            try:
+                return call(path, *arguments)
+            finally:
+                answered.release()
+
+        return delayed_call
+
+    def ctrl_c(*_):
+        on_their_way.wait(60)
+        raise KeyboardInterrupt
+
+    for client in publisher.servers:
+        monkeypatch.setattr(client, "call", delayed(client.call))
+    monkeypatch.setattr(Group, "wait", ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        publisher.publish(W2, "2")
+    arrived.set()
+    assert all(answered.acquire(timeout=60) for _ in servers)
+    until(lambda: is_idle(servers), 30)
+    assert_serve(servers, W1, "1")

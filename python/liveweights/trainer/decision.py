@@ -1,6 +1,7 @@
 """The two phases of an update. Each server stages it and votes; then all are told to commit, or all to abort."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ STREAM_SECONDS = 86400.0
 """The timeout of a request that lasts as long as the stream. The stream's steps have deadlines of their own."""
 _BRIEF_SECONDS = 2.0
 """How long servers are waited for when the outcome no longer depends on them, as after Ctrl-C."""
+_ABORT_AGAIN_SECONDS = 0.02
 _DAMAGED = "A server that was written in place answers 503 until a whole update succeeds."
 
 
@@ -71,6 +73,9 @@ class Votes:
         self.quorum, self._targets, self._options = quorum, targets, options
         self._answers: dict[Server, Future[Receipt | LiveWeightsError]] = {server: Future() for server in targets}
         self._asked: list[Server] = []
+        self._open: set[Server] = set()
+        """The servers whose request is on its way, or waits for its answer."""
+        self._is_abandoned = False
         self._cancelling: dict[Server, Future[None]] = {}
         self._spare, self._unanswered = quorum.spare, len(targets)
         self._lock = threading.RLock()
@@ -120,16 +125,32 @@ class Votes:
 
     def abandon(self) -> None:
         """After Ctrl-C: abort everywhere, and wait only a moment for that."""
-        abort = "/abort_weight_update", AbortRequest(self._options.transaction), Done, self.quorum.patience
-        wait([spawn(server.call, *abort) for server in self._targets], _BRIEF_SECONDS)
+        with self._lock:
+            self._is_abandoned = True
+        wait([spawn(self._abort_until_answered, server) for server in self._targets], _BRIEF_SECONDS)
+
+    def _abort_until_answered(self, server: Server) -> None:
+        """An abort can overtake the request, and then finds nothing. Only one that follows the answer is sure."""
+        deadline = time.monotonic() + self.quorum.patience
+        while True:
+            is_last = server not in self._open or time.monotonic() > deadline
+            server.call("/abort_weight_update", AbortRequest(self._options.transaction), Done, self.quorum.patience)
+            if is_last:
+                return
+            time.sleep(_ABORT_AGAIN_SECONDS)
 
     def _publish(self, server: Server, body: protocol.Publish) -> None:
+        with self._lock:
+            if self._is_abandoned:
+                return
+            self._open.add(server)
         answer: Receipt | LiveWeightsError
         try:
             answer = server.call("/publish_weights", body, Receipt, STREAM_SECONDS)
         except Exception as error:  # Without an answer, the stream would wait for this server.
             answer = error if isinstance(error, LiveWeightsError) else ServerUnavailable(f"{server.url}: {error!r}")
         with self._lock:
+            self._open.discard(server)
             if server not in self._cancelling:
                 self.answer(server, answer)
 
