@@ -8,6 +8,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import msgspec
 import pytest
 from safetensors.torch import save_file
 
@@ -236,3 +237,15 @@ def test_a_late_answer_does_not_bring_an_older_state_back(replicas):
         with overtaken_call(server):
             publisher.wake()
         assert server.token() == toy.token(toy.weights(1))
+
+
+def test_the_status_follows_an_operation_that_ends_after_its_timeout():
+    with StandIn() as server, Publisher(server.url) as publisher:
+        publisher.publish(toy.weights(1), "1")
+        replicas, thawed = server.service.replicas, threading.Event()
+        replicas.settings = msgspec.structs.replace(replicas.settings, operation_timeout=0.2)
+        server.schedulers[0].tell(lambda: thawed.wait(60))
+        assert "No scheduler answered" in server.post("/rollback_weights").text
+        thawed.set()
+        until(lambda: server.status()["version"] == "default", 30)
+        assert server.token() == toy.token(toy.weights(0))

@@ -71,24 +71,27 @@ class Replicas:
 
     async def call(self, *requested: ops.AnyOp) -> list[Outcome]:
         """Raises the first failure of any replica."""
+        answers = asyncio.create_task(self.link.call(requested))
         try:
-            outcomes = await asyncio.wait_for(self.link.call(requested), self.settings.operation_timeout)
+            outcomes = await asyncio.wait_for(asyncio.shield(answers), self.settings.operation_timeout)
         except TimeoutError:
+            # The schedulers may still carry it out, and the status must then say so.
+            answers.add_done_callback(lambda _: None if answers.cancelled() else self._take_state(answers.result()))
             raise ServerUnavailable(f"No scheduler answered in {self.settings.operation_timeout:g} seconds.") from None
         except (OverflowError, UnicodeError) as error:  # from the wire's encoder
             raise UpdateRefused(f"The request is malformed: {error}.") from error
-        self.known = State.merge([self._newest_state(outcome) for outcome in outcomes])
-        self._unavailable = self.known.why_unavailable()
+        self._take_state(outcomes)
         if failures := [outcome.failure for outcome in outcomes if outcome.failure]:
             raise root_cause(from_status(each.status_code, each.message, each.kind) for each in failures)
         return outcomes
 
-    def _newest_state(self, outcome: Outcome) -> State:
+    def _take_state(self, outcomes: list[Outcome]) -> None:
         """A call ends with its slowest replica, and by then another replica may have answered a later call."""
-        assert outcome.state
-        if outcome.scheduler not in self._newest or self._newest[outcome.scheduler][0] < outcome.serial:
-            self._newest[outcome.scheduler] = outcome.serial, outcome.state
-        return self._newest[outcome.scheduler][1]
+        for each in outcomes:
+            if each.state and (each.scheduler not in self._newest or self._newest[each.scheduler][0] < each.serial):
+                self._newest[each.scheduler] = each.serial, each.state
+        self.known = State.merge([self._newest[each.scheduler][1] for each in outcomes])
+        self._unavailable = self.known.why_unavailable()
 
     async def manifest(self, role: Role, adapter: ops.AdapterUpdate | None = None) -> ManifestInfo:
         """A model's manifest never changes, and takes a scheduler time by the tensor, so it is fetched once."""

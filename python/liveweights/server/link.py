@@ -33,7 +33,7 @@ def replica_count() -> int:
 class TokenizerLink:
     """Owns the calls that wait for the schedulers' replies. It runs on the tokenizer manager's event loop.
 
-    Unlike SGLang's communicators, it keeps many calls in flight, and a late reply reaches nobody.
+    Unlike SGLang's communicators, it keeps many calls in flight, and a late reply reaches no other call.
     """
 
     def __init__(self, tokenizer: Any) -> None:
