@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 from liveweights import Conflict, Publisher, ServerUnavailable, Store, UpdateRefused, ops, protocol
 from liveweights.core.tensors import buckets_of
+from liveweights.worker.sources import Sources
 from tests import toy
 from tests.standin import StandIn
 from tests.waiting import until
@@ -239,13 +240,42 @@ def test_a_late_answer_does_not_bring_an_older_state_back(replicas):
         assert server.token() == toy.token(toy.weights(1))
 
 
-def test_the_status_follows_an_operation_that_ends_after_its_timeout():
+@contextlib.contextmanager
+def brief_operations(server):
+    replicas, settings = server.service.replicas, server.service.replicas.settings
+    replicas.settings = msgspec.structs.replace(settings, operation_timeout=0.5)
+    yield
+    replicas.settings = settings
+
+
+@pytest.mark.parametrize(("kind", "seed", "label"), [("commit", 1, "1"), ("rollback", 0, "default")])
+def test_an_operation_that_ends_after_its_timeout_is_reported(folder, kind, seed, label):
     with StandIn() as server, Publisher(server.url) as publisher:
-        publisher.publish(toy.weights(1), "1")
-        replicas, thawed = server.service.replicas, threading.Event()
-        replicas.settings = msgspec.structs.replace(replicas.settings, operation_timeout=0.2)
+        publisher.publish(toy.weights(2), "2")
+        path, body, thawed = "/rollback_weights", {}, threading.Event()
+        if kind == "commit":
+            path, body = "/commit_weight_update", {"transaction": "late"}
+            vote = {"source": {"type": "disk", "path": folder}, "version": "1", "commit": False}
+            server.post("/publish_weights", vote | body).raise_for_status()
         server.schedulers[0].tell(lambda: thawed.wait(60))
-        assert "No scheduler answered" in server.post("/rollback_weights").text
+        with brief_operations(server):
+            assert "No scheduler answered" in server.post(path, body).text
         thawed.set()
-        until(lambda: server.status()["version"] == "default", 30)
-        assert server.token() == toy.token(toy.weights(0))
+        until(lambda: server.status()["version"] == label, 30)
+        assert server.token() == toy.token(toy.weights(seed))
+        assert publisher.status().last.version == label
+        assert [(event.kind, event.version) for event in publisher.history()][-1] == (kind, label)
+
+
+def test_damage_that_shows_after_the_timeout_ends_the_running_requests(monkeypatch):
+    written, disk_answers, stage = threading.Event(), threading.Event(), Sources.stage
+    monkeypatch.setattr(Sources, "stage", lambda *arguments: (stage(*arguments), written.set(), disk_answers.wait(60)))
+    with StandIn(staging="in_place", operation_timeout=3.0) as server, ThreadPoolExecutor(1) as pool:
+        running = pool.submit(server.generate, 10**6)
+        until(lambda: server.schedulers[0].running)
+        with Publisher(server.url) as publisher, pytest.raises(ServerUnavailable, match="No scheduler answered"):
+            publisher.publish(toy.weights(1))
+        assert written.wait(60)
+        disk_answers.set()
+        assert running.result(30).json()["meta_info"]["finish_reason"]["type"] != "length"
+        assert server.status()["weights"] == "damaged"

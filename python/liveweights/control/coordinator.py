@@ -5,6 +5,7 @@ its own weight routes, and the clients that call them.
 """
 
 import asyncio
+import functools
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
@@ -132,10 +133,9 @@ class Coordinator:
                     Kind.ROLLBACK,
                 )
             commit = ops.Commit(in_flight=request.in_flight, origin=None if name else self._origin_before, adapter=name)
+            record = functools.partial(self._record_rollback, commit)
             async with self.replicas.without_requests(request.in_flight, even_paused=False, adapter=name):
-                receipt = _receipt(await self.replicas.call(ops.Rollback(commit)))
-                self.history.rolled_back(stock_fields.caller(), receipt)
-                return self._switched(receipt, commit)
+                return record(await self.replicas.call(ops.Rollback(commit), if_late=record))
 
     def require_idle(self) -> None:
         if self.current:
@@ -186,7 +186,8 @@ class Coordinator:
             ):
                 transaction.require_alive()
                 is_sent = True
-                outcomes = await self.replicas.call(*steps)
+                record = functools.partial(self._record_commit, transaction)
+                outcomes = await self.replicas.call(*steps, if_late=record if transaction.commit in steps else bool)
             if transaction.framing in (Framing.PUBLISH, Framing.CALL) and isinstance(steps[-1], ops.Vote):
                 _require_agreement(outcomes)
             return outcomes
@@ -264,12 +265,19 @@ class Coordinator:
         transaction.enter(Phase.COMMITTED)
         transaction.error = ""  # An abort that came during the commit was too late.
         self._close(transaction)
+        return self._record_commit(transaction, outcomes)
+
+    def _record_commit(self, transaction: ServerTransaction, outcomes: list[ops.Outcome]) -> Receipt:
         if not transaction.adapter:
             self._origin_before = self.replicas.link.origin if transaction.commit.origin else None
         receipt = msgspec.structs.replace(_receipt(outcomes), seconds=time.monotonic() - transaction.opened)
         assert self.replicas.known
         self.history.committed(transaction, receipt, self.replicas.known)
         return self._switched(receipt, transaction.commit, is_last=not transaction.runs_beside)
+
+    def _record_rollback(self, commit: ops.Commit, outcomes: list[ops.Outcome]) -> Receipt:
+        self.history.rolled_back(stock_fields.caller(), receipt := _receipt(outcomes))
+        return self._switched(receipt, commit)
 
     def _switched(self, receipt: Receipt, commit: ops.Commit, is_last: bool = True) -> Receipt:
         if is_last:

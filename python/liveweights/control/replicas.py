@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
 from liveweights import ops
@@ -55,6 +55,7 @@ class Replicas:
         self.known: State | None = None
         self.releasing = False
         self._newest: dict[str, tuple[int, State]] = {}
+        self._late: set[asyncio.Task[None]] = set()
         self._unavailable: str | None = None
         self._manifests: dict[Role, ManifestInfo] = {}
 
@@ -69,14 +70,14 @@ class Replicas:
         assert self.known is not None
         return self.known
 
-    async def call(self, *requested: ops.AnyOp) -> list[Outcome]:
-        """Raises the first failure of any replica."""
+    async def call(self, *requested: ops.AnyOp, if_late: Callable[[list[Outcome]], object] = bool) -> list[Outcome]:
+        """Raises the first failure of any replica. `if_late` gets the outcomes if they succeed after the timeout."""
         answers = asyncio.create_task(self.link.call(requested))
         try:
             outcomes = await asyncio.wait_for(asyncio.shield(answers), self.settings.operation_timeout)
         except TimeoutError:
-            # The schedulers may still carry it out, and the status must then say so.
-            answers.add_done_callback(lambda _: None if answers.cancelled() else self._take_state(answers.result()))
+            self._late.add(late := asyncio.create_task(self._await_late(answers, if_late)))
+            late.add_done_callback(self._late.discard)
             raise ServerUnavailable(f"No scheduler answered in {self.settings.operation_timeout:g} seconds.") from None
         except (OverflowError, UnicodeError) as error:  # from the wire's encoder
             raise UpdateRefused(f"The request is malformed: {error}.") from error
@@ -85,8 +86,15 @@ class Replicas:
             raise root_cause(from_status(each.status_code, each.message, each.kind) for each in failures)
         return outcomes
 
+    async def _await_late(self, answers: Awaitable[list[Outcome]], then: Callable[[list[Outcome]], object]) -> None:
+        """The schedulers still carry out a call that has run out of time."""
+        self._take_state(outcomes := await answers)
+        if not any(outcome.failure for outcome in outcomes):
+            then(outcomes)
+        await self.evict_if_damaged()
+
     def _take_state(self, outcomes: list[Outcome]) -> None:
-        """A call ends with its slowest replica, and by then another replica may have answered a later call."""
+        """Keep each scheduler's newest state. A call ends with its slowest replica, so calls can end out of order."""
         for each in outcomes:
             if each.state and (each.scheduler not in self._newest or self._newest[each.scheduler][0] < each.serial):
                 self._newest[each.scheduler] = each.serial, each.state
