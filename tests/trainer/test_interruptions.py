@@ -231,11 +231,13 @@ def test_ctrl_c_does_not_wait_for_a_server_that_has_stopped_reading(start, conne
     assert_serve([server], big(0), "default")
 
 
-def test_ctrl_c_ends_an_update_whose_request_arrives_after_the_abort(start, connect, monkeypatch):
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, RuntimeError], ids=["Ctrl-C", "a broken broadcast"])
+def test_an_update_whose_request_arrives_after_its_abort_is_ended(start, connect, monkeypatch, failure):
     """The broadcast has queued its frames by then, so the servers would vote, and be busy until that expires."""
     publisher = connect(servers := start(2), transport="broadcast", delta=False)
     publisher.publish(W1, "1")
     on_their_way, arrived, answered = threading.Barrier(3), threading.Event(), threading.Semaphore(0)
+    late = threading.Timer(1.5, arrived.set)  # Closing the group takes a second, and then the abort goes out.
 
     def delayed(call):
         def delayed_call(path, *arguments):
@@ -250,16 +252,16 @@ def test_ctrl_c_ends_an_update_whose_request_arrives_after_the_abort(start, conn
 
         return delayed_call
 
-    def ctrl_c(*_):
+    def fail(*_):
         on_their_way.wait(60)
-        raise KeyboardInterrupt
+        late.start()
+        raise failure
 
     for client in publisher.servers:
         monkeypatch.setattr(client, "call", delayed(client.call))
-    monkeypatch.setattr(Group, "wait", ctrl_c)
-    with pytest.raises(KeyboardInterrupt):
+    monkeypatch.setattr(Group, "wait", fail)
+    with pytest.raises((KeyboardInterrupt, ServerUnavailable)):
         publisher.publish(W2, "2")
-    arrived.set()
     assert all(answered.acquire(timeout=60) for _ in servers)
     until(lambda: is_idle(servers), 30)
     assert_serve(servers, W1, "1")

@@ -124,7 +124,7 @@ class Votes:
         }
 
     def abandon(self) -> None:
-        """After Ctrl-C: abort everywhere, and wait only a moment for that."""
+        """Abort everywhere, and wait only a moment for that. It is for when no answer matters, as after Ctrl-C."""
         with self._lock:
             self._is_abandoned = True
         wait([spawn(self._abort_until_answered, server) for server in self._targets], _BRIEF_SECONDS)
@@ -134,14 +134,14 @@ class Votes:
         deadline = time.monotonic() + self.quorum.patience
         while True:
             is_last = server not in self._open or time.monotonic() > deadline
-            server.call("/abort_weight_update", AbortRequest(self._options.transaction), Done, self.quorum.patience)
+            server.call("/abort_weight_update", AbortRequest(self._options.transaction), Done, 2 * self.quorum.patience)
             if is_last:
                 return
             time.sleep(_ABORT_AGAIN_SECONDS)
 
     def _publish(self, server: Server, body: protocol.Publish) -> None:
         with self._lock:
-            if self._is_abandoned:
+            if self._is_abandoned or server in self._cancelling:
                 return
             self._open.add(server)
         answer: Receipt | LiveWeightsError
@@ -158,7 +158,7 @@ class Votes:
         try:
             # An abort may have to wait for the stream's own timeout, so a status finds a frozen server sooner.
             server.call("/weight_status", {}, Status, self.quorum.patience)
-            server.call("/abort_weight_update", AbortRequest(self._options.transaction), Done, 2 * self.quorum.patience)
+            self._abort_until_answered(server)
             self.answer(server, ServerUnavailable(f"The stream to {server.url} broke.", Kind.SENDER))
         except LiveWeightsError as error:
             self.answer(server, error)
